@@ -1,0 +1,1 @@
+"""From the publishers' files, or tensorflow-datasets, to NumPy arrays."""

@@ -28,3 +28,8 @@ def for_inference(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch
 
     return torch.no_grad()(function)
+
+
+def shapes_can_depend_on_data() -> bool:
+    """False where a step is always compiled for fixed shapes."""
+    return keras.backend.backend() != "jax"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,7 +41,8 @@ class Problem:
         clipping: Gradient clipping, as Keras optimizer arguments.
         jit_on_cpu: Whether compiling the whole step with XLA pays on a CPU under TensorFlow.
         arrange: `arrange(split, limit, batch_size) -> Split`, from `data`'s examples to rows.
-        final_step: `final_step(model, splits, out_dir, **options) -> dict`, for `finish`.
+        final_step: `final_step(**options)` checks the options of `finish`, and returns the
+            step itself, a function `(model, splits, out_dir) -> dict`.
     """
 
     name: str
@@ -58,7 +59,7 @@ class Problem:
     clipping: dict[str, float] = field(default_factory=dict, hash=False)
     jit_on_cpu: bool = False
     arrange: Callable[[Split, int | None, int], Split] = first_examples
-    final_step: Callable[..., Mapping[str, float]] | str | None = None
+    final_step: Callable[..., Callable[..., Mapping[str, float]]] | str | None = None
 
     def load(
         self,
@@ -76,12 +77,13 @@ class Problem:
             limit: Keep the first `limit` examples of each split.
             batch_size: Decides the order of rows where state is carried between batches.
         """
-        _check_count("limit", limit)
+        check_count("limit", limit)
         batch_size = self._batch_size(batch_size)
         splits = _resolve(self.data)(None if data_dir is None else Path(data_dir).expanduser())
         if holdout:
             splits = splits.hold_out()
-        return splits.map(lambda split: self.arrange(split, limit, batch_size))
+        splits = splits.map(lambda split: self.arrange(split, limit, batch_size))
+        return splits if self.shuffle else replace(splits, batch_size=batch_size)
 
     def build(
         self,
@@ -94,7 +96,13 @@ class Problem:
         """A new compiled model. Give `optimizer` the problem's `clipping` yourself."""
         from model_zoo import backend
 
-        model = _resolve(self.model)(splits, self._batch_size(batch_size))
+        batch_size = self._batch_size(splits.batch_size if batch_size is None else batch_size)
+        if splits.batch_size not in (None, batch_size):
+            raise ValueError(
+                f"These rows are ordered for batches of {splits.batch_size}."
+                f" Pass batch_size={batch_size} to `load` as well."
+            )
+        model = _resolve(self.model)(splits, batch_size)
         if self.jit_on_cpu and backend.is_one_tensorflow_cpu():
             compile_arguments.setdefault("jit_compile", True)
         model.compile(optimizer=optimizer, **{"loss": _resolve(self.loss), **compile_arguments})
@@ -120,14 +128,21 @@ class Problem:
         self, model: keras.Model, splits: Splits, out_dir: str | os.PathLike[str], **options: Any
     ) -> dict[str, float]:
         """Run the step that follows training, if there is one, and return its figures."""
+        return dict(self._final_step(options)(model, splits, Path(out_dir)))
+
+    def check_finish(self, **options: Any) -> None:
+        """Raise now, before any training, if `finish` would refuse these options."""
+        self._final_step(options)
+
+    def _final_step(self, options: dict[str, Any]) -> Callable[..., Mapping[str, float]]:
         if self.final_step is not None:
-            return dict(_resolve(self.final_step)(model, splits, Path(out_dir), **options))
+            return _resolve(self.final_step)(**options)
         if options:
             raise ValueError(f"{self.name} has no final step to take {', '.join(options)}.")
-        return {}
+        return lambda *_: {}
 
     def _batch_size(self, batch_size: int | None) -> int:
-        _check_count("batch_size", batch_size)
+        check_count("batch_size", batch_size)
         return batch_size or self.batch_size
 
 
@@ -135,6 +150,6 @@ def _resolve(value: Any) -> Any:
     return pkgutil.resolve_name(value) if isinstance(value, str) and ":" in value else value
 
 
-def _check_count(name: str, value: int | None) -> None:
-    if value is not None and (not isinstance(value, Integral) or value < 1):
-        raise ValueError(f"`{name}` must be a positive integer. Received: {name}={value!r}")
+def check_count(name: str, value: int | None, least: int = 1) -> None:
+    if value is not None and (not isinstance(value, Integral) or value < least):
+        raise ValueError(f"`{name}` must be an integer of at least {least}. Received: {value!r}")

@@ -22,6 +22,8 @@ class Splits:
     test: Split
     validation: Split | None = None
     vocabularies: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
+    # Set where the order of the rows suits this batch size only.
+    batch_size: int | None = None
 
     def map(self, change: Callable[[Split], Split]) -> Splits:
         """Apply `change` to each split."""
@@ -49,15 +51,20 @@ def size(split: Split) -> int:
     return len(next(iter(x.values())) if isinstance(x, Mapping) else x)
 
 
-def rows(split: Split, index: Any) -> Split:
-    """The examples at `index`; a slice copies nothing."""
+def map_arrays(change: Callable[[Any], Any], split: Split) -> Split:
+    """Apply `change` to each array."""
     x, y = (
-        {name: array[index] for name, array in part.items()}
+        {name: change(array) for name, array in part.items()}
         if isinstance(part, Mapping)
-        else part[index]
+        else change(part)
         for part in split
     )
     return x, y
+
+
+def rows(split: Split, index: Any) -> Split:
+    """The examples at `index`; a slice copies nothing."""
+    return map_arrays(lambda array: array[index], split)
 
 
 def batches(split: Split, batch_size: int) -> Iterator[Split]:

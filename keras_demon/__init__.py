@@ -1,0 +1,59 @@
+"""Demon (decaying momentum), and the optimizers and schedules that it is compared with."""
+
+import importlib
+from typing import Any
+
+from keras_demon import schedules
+from keras_demon.base import Optimizer
+from keras_demon.callbacks.fit_horizon import FitHorizon
+from keras_demon.callbacks.logger import LogHyperparameters
+from keras_demon.callbacks.plateau import DecayOnPlateau, DemonOnPlateau
+from keras_demon.convert import from_keras
+from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.loss_scale import LossScaleOptimizer
+from keras_demon.optimizers.adagrad import Adagrad
+from keras_demon.optimizers.adam import Adam, AdamW
+from keras_demon.optimizers.aggmo import AggMo
+from keras_demon.optimizers.demon_adam import DemonAdam
+from keras_demon.optimizers.demon_sgd import DemonSGD
+from keras_demon.optimizers.padam import Padam
+from keras_demon.optimizers.qhadam import QHAdam
+from keras_demon.optimizers.qhm import QHM
+from keras_demon.optimizers.rmsprop import RMSprop
+from keras_demon.optimizers.sgd import SGD, SGDW
+from keras_demon.optimizers.yellowfin import YellowFin
+from keras_demon.registry import get, names, register
+
+__all__ = [
+    "QHM",
+    "SGD",
+    "SGDW",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AggMo",
+    "DecayOnPlateau",
+    "DemonAdam",
+    "DemonOnPlateau",
+    "DemonSGD",
+    "FitHorizon",
+    "Hyperparameter",
+    "LogHyperparameters",
+    "LossScaleOptimizer",
+    "Optimizer",
+    "Padam",
+    "QHAdam",
+    "RMSprop",
+    "YellowFin",
+    "from_keras",
+    "get",
+    "names",
+    "register",
+    "schedules",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distribute":  # Only on demand: it imports TensorFlow.
+        return importlib.import_module("keras_demon.distribute")
+    raise AttributeError(f"module 'keras_demon' has no attribute {name!r}")

@@ -1,0 +1,124 @@
+"""What an update needs from a backend, with the plain eager answer to each."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from keras_demon.tensors import Tensor, Variable
+
+Shape: TypeAlias = tuple[int, ...]
+# Takes a list of gradients for each device, and the values of Keras's own schedules.
+Program: TypeAlias = Callable[[list[list[Tensor]], dict[str, Tensor]], None]
+Runner: TypeAlias = Callable[[list[Tensor], dict[str, Tensor]], None]
+
+
+class Device:
+    """One copy of the weights and of the optimizer's variables."""
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable.value
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(value)
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which may read and write variables, as one program."""
+        return function
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """`tensor`, which may be sparse, in another precision."""
+        return ops.cast(tensor, dtype)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        """Adds up the slices of a sparse gradient, which may name a row twice."""
+        return gradient
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return ops.concatenate([ops.reshape(tensor, (-1,)) for tensor in tensors])
+
+    def split(self, flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        ends = accumulate(map(math.prod, shapes))
+        return [
+            ops.reshape(flat[end - math.prod(shape) : end], shape)
+            for shape, end in zip(shapes, ends, strict=True)
+        ]
+
+
+class Replicas:
+    """The devices that one call updates, and the way that they agree on a gradient."""
+
+    count = 1  # Over all workers, so it may exceed the number of devices.
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.devices = list(devices)
+
+    def sum(self, gradients: list[list[Tensor]]) -> list[list[Tensor]]:
+        """From each device's gradients to each device's copy of their sum over all replicas."""
+        return gradients
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        if condition:
+            action()
+
+
+class Backend:
+    """One optimizer's link to the backend. It keeps the programs made for that optimizer."""
+
+    def __init__(self) -> None:
+        self._runners: dict[Hashable, Runner] = {}
+
+    def run(
+        self,
+        optimizer: Any,
+        key: Hashable,
+        make_program: Callable[[Replicas], Program],
+        gradients: list[Tensor],
+        scheduled: dict[str, Tensor],
+    ) -> None:
+        """Run the program that `key` stands for, making it the first time."""
+        if key not in self._runners:
+            self._runners[key] = self._make_runner(optimizer, make_program)
+        self._runners[key](gradients, scheduled)
+
+    def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
+        program = make_program(Replicas([Device()]))
+        return lambda gradients, scheduled: program([gradients], scheduled)
+
+    def call_untouched(self, function: Callable[[], None]) -> None:
+        """Call `function` with no rewriting of its source and no recording of gradients."""
+        function()
+
+    def as_gradient(self, gradient: Any, shape: Shape) -> Tensor | None:
+        """`gradient` as a tensor, or None if it cannot have this shape."""
+        tensor = ops.convert_to_tensor(gradient)
+        return tensor if tuple(tensor.shape) == shape else None
+
+    def constrain(self, weights: list[Variable]) -> None:
+        for weight in weights:
+            weight.assign(weight.constraint(weight))
+
+    def is_concrete(self, value: Tensor) -> bool:
+        """Whether `value` holds numbers, and does not just stand for them in a trace."""
+        return True
+
+    def variable_scope(self, beside: Variable = None) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def check_placement(self, weights: list[Variable]) -> None:
+        """Refuse weights that live on other devices than the optimizer."""
+
+    def offer_to_checkpoints(self, optimizer: Any, part: str) -> None:
+        """Let the backend's own checkpoints see a `part` of the saved state."""
+
+    def checkpoint_parts(self) -> dict[str, Any]:
+        return {}
+
+    def on_any_replica(self, flag: Tensor) -> Tensor:
+        return flag

@@ -1,0 +1,191 @@
+"""TensorFlow: a graph packs and sums the gradients, and XLA applies them."""
+
+import contextlib
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
+
+from keras_demon import keras_hooks
+from keras_demon.backends.base import Backend, Program, Replicas, Runner, Shape
+from keras_demon.backends.tensorflow_checkpoint import CheckpointPart
+from keras_demon.backends.tensorflow_replicas import TensorFlowReplicas, as_function, unwrap
+from keras_demon.tensors import Tensor, Variable
+
+_SUPPORTED = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
+_SCOPE_ADVICE = "Create the model and the optimizer inside the same `with strategy.scope():`."
+
+
+def _use_xla(jit_compile: bool | str) -> bool:
+    if jit_compile != "auto":
+        return bool(jit_compile)
+    # The two cases in which Keras turns XLA down.
+    apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
+    return not (apple_gpu or is_op_determinism_enabled())
+
+
+def _current_strategy() -> Any:
+    strategy = tf.distribute.get_strategy()
+    if tf.distribute.has_strategy() and not isinstance(strategy, _SUPPORTED):
+        raise ValueError(
+            f"keras-demon does not support {type(strategy).__name__}. Use MirroredStrategy, "
+            "MultiWorkerMirroredStrategy or OneDeviceStrategy."
+        )
+    return strategy
+
+
+class TensorFlowBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__()
+        self._strategy = _current_strategy()
+        self._count = self._strategy.num_replicas_in_sync
+        self._parts: dict[str, CheckpointPart] = {}
+
+    def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
+        strategy, xla = self._strategy, _use_xla(optimizer.jit_compile)
+        local = range(len(strategy.extended.worker_devices) if self._count > 1 else 1)
+        together = make_program(TensorFlowReplicas(strategy, local, xla))
+        traced = as_function(together)
+        alone: dict[int, Program] = {}
+
+        def run_together(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
+            eager = tf.executing_eagerly() and optimizer.jit_compile is not False
+            (traced if eager else together)(gradients, scheduled)
+
+        def merged(_: Any, gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+            unpack = strategy.experimental_local_results
+            copies = zip(*(_for_each(unpack(x), len(local)) for x in gradients), strict=True)
+            first = {name: unpack(value)[0] for name, value in scheduled.items()}
+            run_together([list(own) for own in copies], first)
+
+        def run(gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+            self._check_caller()
+            if self._count == 1:
+                run_together([gradients], scheduled)
+            elif not self._in_replica():
+                # One gradient for the whole model: each replica brings an equal share.
+                with strategy.scope():
+                    merged(strategy, [g / self._count for g in gradients], scheduled)
+            elif not tf.__internal__.distribute.strategy_supports_no_merge_call():
+                _check_loss_scaling(replicas_decide_apart=self._count > len(local))
+                tf.distribute.get_replica_context().merge_call(merged, (gradients, scheduled))
+            else:
+                _check_loss_scaling(replicas_decide_apart=True)
+                replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+                index = int(tf.get_static_value(replica)) % len(local)
+                if index not in alone:
+                    alone[index] = make_program(TensorFlowReplicas(strategy, [index], xla))
+                alone[index]([gradients], scheduled)
+
+        return run
+
+    def _in_replica(self) -> bool:
+        return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+
+    def _check_caller(self) -> None:
+        if tf.distribute.has_strategy():
+            self._check_same(_current_strategy(), "is used under")
+
+    def _check_same(self, other: Any, relation: str) -> None:
+        if other is not self._strategy and max(self._count, other.num_replicas_in_sync) > 1:
+            raise ValueError(
+                f"The optimizer was created under {_describe(self._strategy)}, but {relation} "
+                f"{_describe(other)}. {_SCOPE_ADVICE}"
+            )
+
+    def check_placement(self, weights: list[Variable]) -> None:
+        self._check_caller()
+        for weight in map(unwrap, weights):
+            mirrored = isinstance(weight, tf.distribute.DistributedValues)
+            strategy = weight.distribute_strategy if mirrored else _NoStrategy
+            self._check_same(strategy, f"the weight {weight.name} under")
+
+    def call_untouched(self, function: Callable[[], None]) -> None:
+        tf.autograph.experimental.do_not_convert(function)()
+
+    def as_gradient(self, gradient: Any, shape: Shape) -> Tensor | None:
+        if isinstance(gradient, tf.IndexedSlices):
+            if not gradient.values.shape[1:].is_compatible_with(shape[1:]):
+                return None
+            if not tf.executing_eagerly():
+                values = tf.ensure_shape(gradient.values, (None, *shape[1:]))
+                return tf.IndexedSlices(values, gradient.indices, tf.constant(shape))
+            # Each new number of slices would cost an eager loop a new trace.
+            return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
+        if not isinstance(gradient, tf.Tensor):
+            gradient = tf.convert_to_tensor(gradient)
+        if gradient.shape == shape:
+            return gradient
+        return (
+            tf.ensure_shape(gradient, shape) if gradient.shape.is_compatible_with(shape) else None
+        )
+
+    def constrain(self, weights: list[Variable]) -> None:
+        def constrain_copies(strategy: Any) -> None:
+            for weight in weights:
+                strategy.extended.update(
+                    unwrap(weight),
+                    lambda own, constraint: own.assign(constraint(own)),
+                    args=(weight.constraint,),
+                    group=False,
+                )
+
+        if self._count == 1:
+            super().constrain(weights)
+        elif self._in_replica():
+            tf.__internal__.distribute.interim.maybe_merge_call(constrain_copies, self._strategy)
+        else:
+            constrain_copies(self._strategy)
+
+    def is_concrete(self, value: Tensor) -> bool:
+        return tf.executing_eagerly()
+
+    @contextlib.contextmanager
+    def variable_scope(self, beside: Variable = None) -> Iterator[None]:
+        with tf.init_scope(), contextlib.ExitStack() as stack:
+            if not tf.distribute.has_strategy():
+                stack.enter_context(self._strategy.scope())
+            if beside is not None and self._count == 1:
+                stack.enter_context(tf.device(unwrap(beside).device))
+            yield
+
+    def offer_to_checkpoints(self, optimizer: Any, part: str) -> None:
+        self._parts[part] = CheckpointPart(optimizer, part)
+        with tf.init_scope():  # Tracking carries out a restore that was waiting for this part.
+            optimizer._track_trackable(self._parts[part], part, overwrite=True)
+
+    def checkpoint_parts(self) -> dict[str, Any]:
+        return dict(self._parts)
+
+    def on_any_replica(self, flag: Tensor) -> Tensor:
+        if self._count == 1 or not self._in_replica():
+            return flag
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(flag, "float32")) > 0
+
+
+class _NoStrategy:
+    num_replicas_in_sync = 1
+
+
+def _describe(strategy: Any) -> str:
+    return f"a {type(strategy).__name__}" if isinstance(strategy, _SUPPORTED) else "no strategy"
+
+
+def _for_each(copies: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
+    """TensorFlow passes a value that all replicas share only once."""
+    return copies * count if len(copies) == 1 else copies
+
+
+def _check_loss_scaling(replicas_decide_apart: bool) -> None:
+    if replicas_decide_apart and keras_hooks.called_by_stock_loss_scaler():
+        raise ValueError(
+            "With Keras's LossScaleOptimizer, which `compile` adds under mixed_float16, a replica "
+            "that overflows would skip the step while the others wait for it. Pass "
+            "`keras_demon.LossScaleOptimizer(optimizer)` to `compile`."
+        )

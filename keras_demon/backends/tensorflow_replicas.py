@@ -1,0 +1,92 @@
+"""TensorFlow's devices, and the ways that tf.distribute sums over them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.distribute.values import PerReplica
+
+from keras_demon.backends.base import Device, Replicas, Shape
+from keras_demon.tensors import Tensor, Variable
+
+
+def as_function(function: Callable[..., Any], jit_compile: bool = False) -> Callable[..., Any]:
+    # A partial has no code object, so TensorFlow does not count all optimizers' traces as one's.
+    return tf.function(functools.partial(function), jit_compile=jit_compile, autograph=False)
+
+
+def unwrap(variable: Variable) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class TensorFlowDevice(Device):
+    """One of a strategy's local devices, which works on its own copy of each variable."""
+
+    def __init__(self, strategy: Any, index: int, xla: bool) -> None:
+        self._strategy, self._index, self._xla = strategy, index, xla
+
+    def _own(self, variable: Variable) -> Any:
+        variable = unwrap(variable)
+        if not isinstance(variable, tf.distribute.DistributedValues):
+            return variable
+        return self._strategy.experimental_local_results(variable)[self._index]
+
+    def read(self, variable: Variable) -> Tensor:
+        return self._own(variable).value()
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        own = self._own(variable)
+        own.assign(self.cast(value, own.dtype), read_value=False)
+
+    def scope(self) -> Any:
+        if self._strategy.num_replicas_in_sync == 1:
+            return super().scope()
+        return tf.device(self._strategy.extended.worker_devices[self._index])
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return as_function(function, jit_compile=True) if self._xla else function
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient
+        return tf.math.unsorted_segment_sum(
+            gradient.values, gradient.indices, gradient.dense_shape[0]
+        )
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, [-1]) for x in tensors], 0)
+
+    def split(self, flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        parts = tf.split(flat, [math.prod(shape) for shape in shapes])
+        return [
+            part if len(shape) == 1 else tf.reshape(part, shape)
+            for part, shape in zip(parts, shapes, strict=True)
+        ]
+
+
+class TensorFlowReplicas(Replicas):
+    """All local devices at once (inside `merge_call`), or else the calling replica's alone."""
+
+    def __init__(self, strategy: Any, indices: Sequence[int], xla: bool) -> None:
+        super().__init__([TensorFlowDevice(strategy, index, xla) for index in indices])
+        self._strategy = strategy
+        self.count = strategy.num_replicas_in_sync
+
+    def sum(self, gradients: list[list[Tensor]]) -> list[list[Tensor]]:
+        if self.count == 1:
+            return gradients
+        if not tf.distribute.in_cross_replica_context():
+            return [tf.distribute.get_replica_context().all_reduce("SUM", gradients[0])]
+        spread = [PerReplica(copies) for copies in zip(*gradients, strict=True)]
+        sums = self._strategy.extended.batch_reduce_to("SUM", [(x, x) for x in spread])
+        copies = map(self._strategy.experimental_local_results, sums)
+        return [list(own) for own in zip(*copies, strict=True)]
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        tf.cond(condition, action, lambda: None)

@@ -1,0 +1,396 @@
+"""The base class: everything about an optimizer except its equations."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
+from typing import Any, ClassVar, Self, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_demon import backends, keras_hooks, saving
+from keras_demon.backends.base import Shape
+from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
+from keras_demon.clock import Clock
+from keras_demon.hyperparameters import Hyperparameter, describe, form_of
+from keras_demon.settings import Settings
+from keras_demon.state import State, path_of
+from keras_demon.step import Step
+from keras_demon.tensors import Tensor, Variable
+
+Slots: TypeAlias = dict[str, Tensor]
+Values: TypeAlias = Any  # This step's hyperparameters as attributes, and `step`, counted from 1.
+
+_SHARED_OPTIONS = (
+    "scale_weight_decay",
+    "use_ema",
+    "ema_overwrite_frequency",
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+)
+
+
+class Optimizer(keras.optimizers.Optimizer):
+    """A Keras optimizer whose hyperparameters take schedules, and whose update is compiled.
+
+    A subclass declares its `Hyperparameter`s, and writes `slots` and `rule`. Every keras-demon
+    optimizer takes the arguments of `keras.optimizers.Optimizer`, and also:
+
+    Args:
+        total_steps: The horizon that schedules stretch over, in calls of `apply`. Leave it out
+            if `FitHorizon` sets it.
+        jit_compile: Whether to compile the update. "auto" means XLA on TensorFlow (wherever Keras
+            allows it) and on JAX, and no compiler on torch, where True means `torch.compile`.
+        scale_weight_decay: True, as in Keras, shrinks weights by `learning_rate * weight_decay`
+            each step. False, as in tensorflow-addons, shrinks them by `weight_decay`.
+    """
+
+    learning_rate = Hyperparameter(NON_NEGATIVE)
+    weight_decay = Hyperparameter(NON_NEGATIVE, optional=True)
+    clipnorm = Hyperparameter(POSITIVE, optional=True)
+    clipvalue = Hyperparameter(POSITIVE, optional=True)
+    global_clipnorm = Hyperparameter(POSITIVE, optional=True)
+    ema_momentum = Hyperparameter(UNIT)
+
+    momentum_name: ClassVar[str | None] = None
+    options: ClassVar[tuple[str, ...]] = ()  # The rule's arguments that are fixed in its program.
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}  # Other frameworks' defaults, for `get`.
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        total_steps: int | None = None,
+        jit_compile: bool | str = "auto",
+        weight_decay: Any = None,
+        scale_weight_decay: bool = True,
+        clipnorm: Any = None,
+        clipvalue: Any = None,
+        global_clipnorm: Any = None,
+        use_ema: bool = False,
+        ema_momentum: Any = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        for key, value in unknown.items():
+            raise ValueError(
+                f"{type(self).__name__} has no argument {key}={value!r}. "
+                + suggestion(key, self.argument_names())
+            )
+        clipping = {
+            "clipnorm": clipnorm,
+            "clipvalue": clipvalue,
+            "global_clipnorm": global_clipnorm,
+        }
+        clipping = {key: None if limit == 0 else limit for key, limit in clipping.items()}
+        accumulation = gradient_accumulation_steps or None
+        super().__init__(
+            learning_rate=lambda: self.learning_rate,  # Keras then makes no variable of its own.
+            use_ema=check_choice("use_ema", use_ema),
+            ema_overwrite_frequency=ema_overwrite_frequency
+            and check_count("ema_overwrite_frequency", ema_overwrite_frequency),
+            gradient_accumulation_steps=accumulation
+            and check_count("gradient_accumulation_steps", accumulation, minimum=2),
+            loss_scale_factor=None
+            if loss_scale_factor is None
+            else POSITIVE.check("loss_scale_factor", loss_scale_factor),
+            name=name,
+            **clipping,
+        )
+        self.jit_compile = check_choice("jit_compile", jit_compile, ("auto", True, False))
+        self.scale_weight_decay = check_choice("scale_weight_decay", scale_weight_decay)
+        self.backend = backends.current()
+        self.clock = Clock(self)
+        # A row each for DecayOnPlateau and DemonOnPlateau, so that every kind of save holds them.
+        self.plateaus = self.new_variable("plateaus", np.zeros((2, 3)), "float32")
+        self.settings = Settings(self)
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.ema_momentum = ema_momentum
+        for key, limit in clipping.items():
+            setattr(self, key, limit)
+        if total_steps is not None:
+            self.total_steps = total_steps
+        self.settings.constructed["total_steps"] = repr(self.clock.given_horizon)
+        self._is_reloaded = False
+        self._undecayed_mask = np.zeros(0, bool)
+        self._after_build: Callable[[], None] | None = None
+        self.backend.offer_to_checkpoints(self, "run")
+
+    # What a rule defines.
+
+    def slots(self) -> dict[str, float]:
+        """The name and initial value of each tensor that the rule keeps per weight."""
+        return {}
+
+    def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
+        """The new weight and slots. It must work element by element, as weights may be packed."""
+        raise NotImplementedError
+
+    def prepare(self, h: Values) -> None:
+        """Add to `h` any scalars that `rule` would otherwise work out for every weight."""
+
+    def statistics(self) -> dict[str, Any]:
+        """The name and initial value of each array that the rule keeps for the whole model."""
+        return {}
+
+    def observe(self, old: Slots, gradients: list[Tensor], slots: list[Slots], h: Values) -> Slots:
+        """The new statistics, from all gradients, before any weight moves. It may change `h`."""
+        return {}
+
+    # Training.
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        if self.built:
+            return
+        self.backend.check_placement(list(variables))
+        if len(self._undecayed_mask) == len(variables):
+            self.exclude_from_weight_decay(list(compress(variables, self._undecayed_mask)))
+        elif len(self._undecayed_mask):
+            warnings.warn(
+                "The trainable weights differ from the saved optimizer's, so those that it "
+                "excluded from weight decay by `var_list` are no longer excluded.",
+                stacklevel=2,
+            )
+        with self.backend.variable_scope(), keras_hooks.without_stock_accumulators(self):
+            super().build(list(variables))
+        self.state = State(self)
+        self.backend.offer_to_checkpoints(self, "slots")
+        if self._after_build:
+            with self.backend.variable_scope():
+                self._after_build()
+            self._after_build = None
+
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        self.backend.call_untouched(functools.partial(self._apply, grads, trainable_variables))
+
+    def _apply(self, grads: Sequence[Tensor], weights: Sequence[Variable] | None) -> None:
+        if len(grads) == 0:
+            return
+        if not self.clock.has_horizon and (names := self.settings.needing_horizon):
+            raise ValueError(
+                f"{type(self).__name__} needs the length of the run to schedule `{names[0]}`. "
+                "Either pass `callbacks=[keras_demon.FitHorizon()]` to `fit`, or construct the "
+                "optimizer with `total_steps=epochs * steps_per_epoch`."
+            )
+        if weights is not None:
+            self.build(weights)
+            indices = keras_hooks.weight_indices(self, list(weights))
+        elif self.built:
+            indices = list(range(len(self.state.weights)))
+        else:
+            raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
+        gradients = self._check_gradients(grads, indices)
+        given = tuple(gradients)
+        self.backend.run(
+            self,
+            (given, self.jit_compile, *self._option_values().values()),
+            functools.partial(Step, self, given),
+            list(gradients.values()),
+            self.settings.foreign_values(),
+        )
+        # Constraints are user code: they may read anything, so they stay outside the program.
+        updated = map(self.state.weights.__getitem__, given)
+        if constrained := [weight for weight in updated if weight.constraint is not None]:
+            self.backend.constrain(constrained)
+
+    def _check_gradients(self, grads: Sequence[Any], indices: list[int]) -> dict[int, Tensor]:
+        if len(grads) != len(indices) or len(set(indices)) != len(indices):
+            raise ValueError(
+                "Each weight must come once, with one gradient. Received: "
+                f"{len(grads)} gradients for {len(indices)} weights, {len(set(indices))} distinct"
+            )
+        state, gradients, missing = self.state, {}, []
+        for index, gradient in zip(indices, grads, strict=True):
+            if gradient is None:
+                missing.append(path_of(state.weights[index]))
+                continue
+            gradients[index] = self.backend.as_gradient(gradient, state.shapes[index])
+            if gradients[index] is None:
+                raise ValueError(
+                    f"{path_of(state.weights[index])} has shape {state.shapes[index]}, but its "
+                    f"gradient has shape {ops.convert_to_tensor(gradient).shape}."
+                )
+        if not gradients:
+            raise ValueError("No gradients provided for any variable.")
+        if missing:
+            warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
+        return gradients
+
+    def new_variable(
+        self,
+        name: str,
+        value: Any,
+        dtype: str,
+        shape: Shape | None = None,
+        beside: Variable = None,
+        per_replica: bool = False,
+    ) -> Variable:
+        """A variable that holds `value`, placed and sharded like the weight `beside`.
+
+        Each replica has its own value of a `per_replica` variable, and a save holds their sum.
+        """
+        shape = np.shape(value) if shape is None else shape
+
+        def initial(shape: Shape, dtype: str) -> Tensor:
+            return ops.convert_to_tensor(np.full(shape, value, dtype), dtype)
+
+        with self.backend.variable_scope(beside), keras.name_scope(self.name, caller=self):
+            variable = keras.Variable(
+                initial if np.any(value) else "zeros",
+                shape,
+                dtype,
+                trainable=False,
+                autocast=False,
+                aggregation="sum" if per_replica else "only_first_replica",
+                synchronization="on_read" if per_replica else "auto",
+                name=name,
+                layout=None if beside is None else keras_hooks.layout(beside),
+            )
+        keras_hooks.track(self, variable)
+        return variable
+
+    # Reading and changing a run.
+
+    @property
+    def total_steps(self) -> int | None:
+        """The horizon, in calls of `apply`."""
+        return int(self.clock.horizon.numpy()) or None
+
+    @total_steps.setter
+    def total_steps(self, total_steps: int) -> None:
+        self.clock.set_horizon(total_steps)
+        self.clock.given_horizon = int(total_steps)
+
+    def current_values(self) -> dict[str, float]:
+        """The learning rate, the momentum and whatever else is scheduled, for the next step."""
+        values = {}
+        for name, setting in self.settings.items():
+            if setting.is_scheduled or name in ("learning_rate", self.momentum_name):
+                value = getattr(self, name)
+                if isinstance(value, tuple):
+                    values |= {f"{name}_{i}": part for i, part in enumerate(value)}
+                else:
+                    values[name] = float(str(ops.convert_to_numpy(value)))
+        return values
+
+    def preview(self, total_steps: int | None = None) -> dict[str, np.ndarray]:
+        """Each hyperparameter's value at each step of a run, without training."""
+        return self.settings.preview(check_count("total_steps", total_steps or self.total_steps))
+
+    def slots_of(self, weight: Variable) -> dict[str, np.ndarray]:
+        """What the optimizer holds for `weight`, in that weight's shape."""
+        prefix = f"weight.{keras_hooks.weight_indices(self, [weight])[0]}."
+        entries = [
+            entry
+            for entry in saving.PARTS["slots"](self)
+            if any(name.startswith(prefix) for name in entry.names)
+        ]
+        arrays = saving.read(entries).items()
+        return {name.removeprefix(prefix): x for name, x in arrays if name.startswith(prefix)}
+
+    # Running many trials on one compiled program.
+
+    def signature(self) -> Hashable:
+        """Equal for optimizers that differ only in run-time values."""
+        forms = sorted((name, form_of(setting.source)) for name, setting in self.settings.items())
+        fixed = (self._option_values(), self.slots(), keras_hooks.decay_exclusions(self))
+        return type(self), self.jit_compile, repr(fixed), *forms
+
+    def take_hyperparameters(self, other: "Optimizer") -> None:
+        """Take the values and horizon of an optimizer with the same `signature`."""
+        if other.signature() != self.signature():
+            raise ValueError(f"Signatures differ: {other.signature()} and {self.signature()}")
+        for name, setting in other.settings.items():
+            setattr(self, name, setting.current_source())
+        if other.total_steps:
+            self.total_steps = other.total_steps
+        self.continue_run(other.identity(as_constructed=True))
+
+    @property
+    def state_variables(self) -> list[Variable]:
+        """The step count and the slots: what training has built up, whatever the schedules."""
+        return [self.clock.calls, *(self.state.variables if self.built else [])]
+
+    def reset(self) -> None:
+        """Go back to step 0, with the hyperparameters as they are now."""
+        for variable in (self.clock.calls, self.clock.start, self.plateaus):
+            variable.assign(np.zeros(tuple(variable.shape), variable.dtype))
+        if self.built:
+            self.state.reset()
+
+    # Saving.
+
+    @classmethod
+    def argument_names(cls) -> set[str]:
+        signatures = (inspect.signature(c.__init__) for c in cls.mro() if issubclass(c, Optimizer))
+        parameters = (p for signature in signatures for p in signature.parameters.values())
+        return {p.name for p in parameters if p.kind is not p.VAR_KEYWORD} - {"self"}
+
+    def _option_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self.options, *_SHARED_OPTIONS)}
+
+    def identity(self, as_constructed: bool) -> dict[str, str]:
+        """What tells this run's saved state from another run's."""
+        texts = dict(self.settings.constructed)
+        if not as_constructed:
+            texts = dict.fromkeys(texts, "None") | {"total_steps": repr(self.clock.given_horizon)}
+            texts |= {name: describe(s.current_source()) for name, s in self.settings.items()}
+        options = {name: repr(getattr(self, name)) for name in self.options}
+        return texts | options | {"class": type(self).__name__}
+
+    def continue_run(self, identity: dict[str, str]) -> None:
+        """From now on, count as the run that was constructed with `identity`."""
+        constructed = self.settings.constructed
+        constructed |= {name: text for name, text in identity.items() if name in constructed}
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"name": self.name, "total_steps": self.clock.given_horizon}
+        config |= {"jit_compile": self.jit_compile, **self._option_values()}
+        config |= {name: None for name in self.settings.constructed if name not in config}
+        for name, setting in self.settings.items():
+            config[name] = keras.saving.serialize_keras_object(setting.current_source())
+        patterns, keys = keras_hooks.decay_exclusions(self)
+        if patterns:
+            config["undecayed_names"] = patterns
+        if keys and self.built:
+            config["undecayed_mask"] = [not keras_hooks.decays(self, w) for w in self.state.weights]
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        arguments = {
+            key: keras.saving.deserialize_keras_object(value, custom_objects)
+            if isinstance(value, dict | list)
+            else value
+            for key, value in config.items()
+        }
+        names, mask = (arguments.pop(key, []) for key in ("undecayed_names", "undecayed_mask"))
+        optimizer = cls(**arguments)
+        optimizer.exclude_from_weight_decay(var_names=names)
+        optimizer._undecayed_mask = np.array(mask, bool)
+        optimizer._is_reloaded = True
+        return optimizer
+
+    def save_own_variables(self, store: Any) -> None:
+        saving.save(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._after_build = saving.load(self, store, self._is_reloaded)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        super().set_weights(weights)
+        self.clock.notice_horizon()
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if save_type == "checkpoint":
+            return self.backend.checkpoint_parts()
+        return super()._trackable_children(save_type, **kwargs)

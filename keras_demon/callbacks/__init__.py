@@ -1,0 +1,1 @@
+"""Callbacks that steer and report on keras-demon optimizers during `fit`."""

@@ -1,0 +1,22 @@
+"""What DemonSGD and DemonAdam share: the Demon schedule, spelt as three plain arguments."""
+
+from typing import Any
+
+from keras_demon.base import Optimizer
+from keras_demon.checks import MOMENTUM
+from keras_demon.hyperparameters import ScheduleField
+from keras_demon.schedules import Demon
+
+
+def demon_schedule(name: str, initial: float, final: float, delay: float) -> Demon:
+    return Demon(MOMENTUM.check(name, initial), MOMENTUM.check(f"final_{name}", final), delay)
+
+
+class DemonFields(Optimizer):
+    delay = ScheduleField("delay")
+
+    def get_config(self) -> dict[str, Any]:
+        name = str(self.momentum_name)
+        decay = self.settings[name].current_source()
+        spelt_out = {name: decay.initial, f"final_{name}": decay.final, "delay": decay.delay}
+        return super().get_config() | spelt_out

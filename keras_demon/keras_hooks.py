@@ -1,0 +1,108 @@
+"""Every use of a private part of Keras. If one changes, the error says so."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_demon.tensors import Variable
+
+
+def _private(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise RuntimeError(
+            f"keras-demon does not support Keras {keras.__version__}: it relies on "
+            f"`{type(owner).__name__}.{name}`, which is gone. Upgrade keras-demon, or install "
+            "an earlier Keras."
+        ) from None
+
+
+def apply_counter(optimizer: Any) -> Variable:
+    """Counts calls of `apply`; the public `iterations` counts updates."""
+    return _private(optimizer, "_iterations")
+
+
+def built_weights(optimizer: Any) -> list[Variable]:
+    return list(_private(optimizer, "_trainable_variables"))
+
+
+def weight_indices(optimizer: Any, weights: list[Variable]) -> list[int]:
+    _private(optimizer, "_check_variables_are_known")(weights)
+    return list(map(_private(optimizer, "_get_variable_index"), weights))
+
+
+def decays(optimizer: Any, weight: Variable) -> bool:
+    return _private(optimizer, "_use_weight_decay")(weight)
+
+
+def decay_exclusions(optimizer: Any) -> tuple[list[str], set[Any]]:
+    """What `exclude_from_weight_decay` was given: name patterns, and the keys of weights."""
+    _private(optimizer, "_is_excluded_from_weight_decay")
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    return [pattern.pattern] if pattern else [], set(keys)
+
+
+def copy_decay_exclusions(source: Any, target: Any) -> None:
+    patterns, keys = decay_exclusions(source)
+    target.exclude_from_weight_decay(var_names=patterns)
+    _private(target, "_exclude_from_weight_decay").update(keys)
+
+
+def moving_averages(optimizer: Any) -> list[Variable | None]:
+    """One per weight. They stay Keras's own, since `SwapEMAWeights` reaches for them."""
+    if not optimizer.use_ema:
+        return []
+    return list(_private(optimizer, "_model_variables_moving_average"))
+
+
+def layout(weight: Variable) -> Any:
+    """How `keras.distribution` shards the weight, or None."""
+    return _private(weight, "_layout") if isinstance(weight, keras.Variable) else None
+
+
+def track(optimizer: Any, variable: Variable) -> None:
+    _private(optimizer, "_track_variable")(variable)
+
+
+def untrack(optimizer: Any, variable: Variable) -> None:
+    _private(optimizer, "_untrack_variable")(variable)
+
+
+@contextlib.contextmanager
+def without_stock_accumulators(optimizer: Any) -> Iterator[None]:
+    """Stock `build` makes accumulators in the weights' precision, shared between replicas."""
+    steps, optimizer.gradient_accumulation_steps = optimizer.gradient_accumulation_steps, None
+    try:
+        yield
+    finally:
+        optimizer.gradient_accumulation_steps = steps
+
+
+def higher_is_better(model: Any, monitor: str, mode: str) -> bool:
+    """The direction that Keras's own callbacks would take for this metric."""
+    judge = keras.callbacks.EarlyStopping(monitor, mode=mode)
+    judge.set_model(model)
+    _private(judge, "_set_monitor_op")()
+    return bool(judge.monitor_op(1.0, 0.0))
+
+
+def called_by_stock_loss_scaler() -> bool:
+    """The stock wrapper leaves no mark on the optimizer inside it, so only the stack tells."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return any(type(caller) is keras.optimizers.LossScaleOptimizer for caller in callers)
+
+
+def skip_to_epoch(model: Any, epoch: int) -> None:
+    """Make the running `fit` start at `epoch`, as `BackupAndRestore` does."""
+    _private(model, "_initial_epoch")
+    model._initial_epoch = epoch
+
+
+def learning_rate_source(stock_optimizer: Any) -> Any:
+    """Its variable, schedule or function; the public attribute gives only the current value."""
+    return _private(stock_optimizer, "_learning_rate")

@@ -1,0 +1,176 @@
+"""The saved form of an optimizer's state: named arrays, one per weight and slot, never packed."""
+
+import json
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_demon.backends.base import Shape
+from keras_demon.state import path_of
+from keras_demon.tensors import Variable
+
+FORMAT = 1
+
+
+class Entry(NamedTuple):
+    """A variable, and the names and shapes of the arrays that lie end to end in it."""
+
+    variable: Variable
+    names: list[str]
+    shapes: list[Shape]
+
+
+def _whole(name: str, variable: Variable) -> Entry:
+    return Entry(variable, [name], [tuple(variable.shape)])
+
+
+def _run_entries(optimizer: Any) -> list[Entry]:
+    clock = optimizer.clock
+    named = {"calls": clock.calls, "horizon_start": clock.start, "horizon": clock.horizon}
+    named["plateaus"] = optimizer.plateaus
+    for name, setting in optimizer.settings.items():
+        if setting.variable is not None:
+            named[f"hyperparameter.{name}"] = setting.variable
+    return [_whole(name, variable) for name, variable in named.items()]
+
+
+def _slot_entries(optimizer: Any) -> list[Entry]:
+    state = optimizer.state
+    entries = [_whole(f"statistic.{name}", v) for name, v in state.statistics.items()]
+    for index, average in enumerate(state.averages):
+        if average is not None:
+            entries.append(_whole(f"weight.{index}.moving_average", average))
+    for block in state.blocks:
+        for name, variable in (block.slots | {"accumulator": block.accumulator}).items():
+            if variable is not None:
+                names = [f"weight.{index}.{name}" for index in block.indices]
+                entries.append(Entry(variable, names, block.shapes))
+    return entries
+
+
+PARTS: dict[str, Callable[[Any], list[Entry]]] = {"run": _run_entries, "slots": _slot_entries}
+
+
+def read(entries: list[Entry]) -> dict[str, np.ndarray]:
+    arrays = {}
+    for variable, names, shapes in entries:
+        ends = list(accumulate(map(math.prod, shapes)))
+        parts = np.split(np.ravel(variable.numpy()), ends[:-1])
+        arrays.update({n: p.reshape(s) for n, p, s in zip(names, parts, shapes, strict=True)})
+    return arrays
+
+
+def write(entries: list[Entry], arrays: Mapping[str, Any]) -> None:
+    """Assign the arrays that are there; the others keep their values."""
+    for entry in entries:
+        held = {} if all(name in arrays for name in entry.names) else read([entry])
+        parts = [np.asarray(arrays[n]) if n in arrays else held[n] for n in entry.names]
+        for name, part, shape in zip(entry.names, parts, entry.shapes, strict=True):
+            if part.shape != shape:
+                raise ValueError(f"The saved {name} has shape {part.shape}, but must have {shape}.")
+        flat = np.concatenate([part.ravel() for part in parts])
+        entry.variable.assign(flat.reshape(tuple(entry.variable.shape)))
+
+
+def save(optimizer: Any, store: Any) -> None:
+    about = {
+        "format": FORMAT,
+        "constructed": optimizer.identity(as_constructed=True),
+        "current": optimizer.identity(as_constructed=False),
+        "weights": _weight_labels(optimizer) if optimizer.built else [],
+    }
+    store["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    entries = _run_entries(optimizer) + (_slot_entries(optimizer) if optimizer.built else [])
+    for name, array in read(entries).items():
+        store[name] = array
+
+
+def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | None:
+    """Load the state if it is this run's. Returns what is left to do once `optimizer` is built.
+
+    Keras calls this both to resume and to load pretrained weights. The state is this run's if the
+    optimizer was constructed with the same arguments, and is built or comes from `load_model`.
+    """
+    names = list(store.keys())
+    if not names:
+        return None
+    if "about" not in names:
+        return _leave_alone(optimizer, "it is not a keras-demon optimizer's")
+    about = json.loads(np.asarray(store["about"]).tobytes())
+    if about["format"] > FORMAT:
+        raise ValueError(
+            f"The optimizer's state has format {about['format']}, and this keras-demon reads up "
+            f"to {FORMAT}. Upgrade keras-demon."
+        )
+    own = optimizer.identity(as_constructed=True)
+    differences = [_differences(own, about[kind]) for kind in ("constructed", "current")]
+    if all(differences):
+        return _leave_alone(optimizer, f"it is from another run, with {differences[0]}")
+    if not (optimizer.built or is_reloaded):
+        fix = "call `optimizer.build(model.trainable_variables)` before `load_weights`"
+        return _leave_alone(optimizer, f"this one is not built. To resume a run, {fix}")
+
+    arrays = {name: np.asarray(store[name]) for name in names}
+    write(_run_entries(optimizer), arrays)
+    optimizer.clock.notice_horizon()
+    optimizer.continue_run(about["constructed"])
+
+    def load_slots() -> None:
+        write(_slot_entries(optimizer), _renumber(arrays, about["weights"], optimizer))
+
+    return load_slots() if optimizer.built else load_slots
+
+
+def _differences(own: dict[str, str], saved: dict[str, str]) -> str:
+    return ", ".join(
+        f"{name}={saved.get(name)} (here {value})"
+        for name, value in own.items()
+        if value != saved.get(name) and (name, value) != ("total_steps", "None")
+    )
+
+
+def _leave_alone(optimizer: Any, reason: str) -> None:
+    warnings.warn(
+        f"Optimizer {optimizer.name!r} keeps its own settings and state, and skips the saved "
+        f"optimizer's: {reason}.",
+        stacklevel=2,
+    )
+
+
+def _weight_labels(optimizer: Any) -> list[list[Any]]:
+    # The model's own name is in a path or not, depending on how the model was built.
+    state = optimizer.state
+    paths = ["/".join(path_of(weight).split("/")[-2:]) for weight in state.weights]
+    return [[path, list(shape)] for path, shape in zip(paths, state.shapes, strict=True)]
+
+
+def _renumber(arrays: dict[str, Any], saved: list[list[Any]], optimizer: Any) -> dict[str, Any]:
+    """Match slots to weights by name if layers were frozen or thawed since the save."""
+    own = _weight_labels(optimizer)
+    # Automatic names such as dense_1 differ between processes, so position counts first.
+    if [shape for _, shape in saved] == [shape for _, shape in own]:
+        return arrays
+    places = defaultdict(list)
+    for index, label in enumerate(own):
+        places[str(label)].append(index)
+    moves = {str(i): places[str(x)].pop(0) for i, x in enumerate(saved) if places[str(x)]}
+    if saved and len(moves) < len(own):
+        warnings.warn(
+            f"The saved state of optimizer {optimizer.name!r} has slots for {len(moves)} of its "
+            f"{len(own)} weights. The others' slots were left as they were.",
+            stacklevel=2,
+        )
+    renumbered = {}
+    for name, array in arrays.items():
+        match name.split(".", 2):
+            case ["weight", index, slot]:
+                if index in moves:
+                    renumbered[f"weight.{moves[index]}.{slot}"] = array
+            case _:
+                renumbered[name] = array
+    return renumbered

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+BACKEND = os.environ["KERAS_BACKEND"]
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+    )
+elif BACKEND == "jax":
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["KERAS_DEMON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def runs_here(item):
+    if only := item.get_closest_marker("backend"):
+        return BACKEND in only.args
+    return BACKEND == "tensorflow" or item.get_closest_marker("every_backend") is not None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keras fixes its backend at import, so each process runs that backend's tests alone."""
+    wants_slow = "slow" in config.option.markexpr
+    chosen = {i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]

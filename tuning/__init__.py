@@ -1,0 +1,29 @@
+"""Runs, grids and keras-tuner searches, and the folders that hold their results.
+
+    def build(hp):
+        model = ...
+        model.compile(optimizer=tuning.demon_space(hp), loss=...)
+        return model
+
+    tuner = tuning.Tuner(build, objective="val_loss", directory="runs")
+    tuner.search(x, y, epochs=10, validation_split=0.1)
+
+Keras and keras-tuner are imported on first use, so that the command line starts at once.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tuning.search.space import demon_space
+    from tuning.search.tuner import Tuner
+
+__all__ = ["Tuner", "demon_space"]
+
+_HOMES = {"Tuner": "tuning.search.tuner", "demon_space": "tuning.search.space"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tuning' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,5 @@
+"""`python -m tuning` is the `keras-demon` command."""
+
+from tuning.cli import main
+
+main()

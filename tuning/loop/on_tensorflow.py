@@ -1,0 +1,37 @@
+"""Steps on TensorFlow: one graph that loops over batches."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tuning.loop.epochs import Steps
+
+
+def gather(data: Any, indices: Any) -> Any:
+    return tf.nest.map_structure(lambda array: tf.gather(array, indices), data)
+
+
+def steps(model: keras.Model, data: Any, batch_size: int, training: bool) -> Steps:
+    # XLA gets the step alone: inside an XLA loop, convolutions are some 20 times slower on a CPU.
+    step = tf.function(
+        model.train_step if training else model.test_step, jit_compile=bool(model.jit_compile)
+    )
+
+    def loop(data: Any, batches: Any) -> None:
+        def body(row: Any) -> Any:
+            step(gather(data, batches[row]))
+            return [row + 1]
+
+        tf.while_loop(lambda row: row < tf.shape(batches)[0], body, [0], parallel_iterations=1)
+
+    # With a short last batch to come, one trace of unknown width serves both sizes.
+    width = None if len(tf.nest.flatten(data)[0]) % batch_size else batch_size
+    specs = tf.nest.map_structure(tf.type_spec_from_value, data)
+    program = tf.function(loop, [specs, tf.TensorSpec([None, width], tf.int32)], autograph=False)
+
+    def run(batches: np.ndarray) -> None:
+        program(data, batches)
+
+    return run

@@ -1,0 +1,70 @@
+"""From a run's settings to its optimizer and callbacks."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+import keras_demon
+from tuning import results
+from tuning.errors import UsageError
+from tuning.settings import Settings
+
+_NOT_ARGUMENTS = ("problem", "optimizer", "epochs", "batch_size", "schedule", "momentum_schedule")
+
+
+def make(settings: Settings, total_steps: int) -> Any:
+    """An unbuilt optimizer with its horizon set."""
+    name = settings["optimizer"]
+    try:
+        plain = keras_demon.get(name)
+        arguments = {key: value for key, value in settings.items() if key not in _NOT_ARGUMENTS}
+        for key, argument in (("momentum", "{}"), ("final_momentum", "final_{}")):
+            if key in arguments:
+                arguments[argument.format(plain.momentum_name)] = arguments.pop(key)
+        scheduled = {"schedule": "learning_rate", "momentum_schedule": str(plain.momentum_name)}
+        for key, argument in scheduled.items():
+            if key in settings and settings[key]["name"] != "plateau":
+                start = arguments.get(argument, plain.get_config()[argument])
+                arguments[argument] = _schedule(settings[key], start, settings["epochs"])
+        return keras_demon.get(name, total_steps=total_steps, **arguments)
+    except (ValueError, TypeError) as error:
+        shown = ", ".join(f"{key}={results.show(value)}" for key, value in settings.items())
+        raise UsageError(f"{error} (in {shown})") from error
+
+
+def _schedule(table: dict[str, Any], start: float, epochs: int) -> Any:
+    options = {key: value for key, value in table.items() if key != "name"}
+    if options.get("stairs") == "epochs":
+        options["stairs"] = epochs
+    if "every_epochs" in options:
+        options["every"] = options.pop("every_epochs") / epochs
+    return keras_demon.schedules.get(table["name"], start, **options)
+
+
+def plateau(settings: Settings, monitor: str = "validation", maximize: bool = False) -> Any:
+    """The callback for decay on plateau, or None if the settings have none."""
+    options = dict(settings.get("schedule", {}))
+    if options.pop("name", None) != "plateau":
+        return None
+    try:
+        return keras_demon.DecayOnPlateau(monitor, mode="max" if maximize else "min", **options)
+    except ValueError as error:
+        raise UsageError(f"plateau: {error}") from error
+
+
+def describe(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its class and every argument, as `keras.optimizers.deserialize` reads them."""
+    return dict(keras.saving.serialize_keras_object(optimizer))
+
+
+def rate_and_momentum(
+    optimizer: Any, preview: dict[str, np.ndarray], step: int
+) -> dict[str, float]:
+    """The values at a step, named as curves are. Of AggMo's momenta, the largest."""
+    names = {"learning_rate": "learning_rate", "momentum": optimizer.momentum_name}
+    return {
+        curve: float(str(np.max(preview[name][step])))
+        for curve, name in names.items()
+        if name in preview
+    }

@@ -1,0 +1,186 @@
+"""Result folders: the one module that knows their format, which docs/tuning.md describes.
+
+Later releases may add fields, each with a default here. Any other change raises `FORMAT`, and
+this module goes on reading the older ones. Reading imports no Keras and runs no stored code.
+"""
+
+import csv
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuning import storage
+from tuning.errors import UsageError
+
+FORMAT = 1
+COMPLETED, DIVERGED = "completed", "diverged"
+RESULT, SEARCH, TABLE = "result.json", "search.json", "trials.csv"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One configuration, trained with one seed. docs/tuning.md explains each field."""
+
+    status: str
+    validation: float | None
+    test: float | None
+    metric: str
+    maximize: bool
+    settings: dict[str, Any]
+    seed: int
+    curves: dict[str, list[float | None]]
+    steps: int = 0
+    steps_per_epoch: int = 0
+    seconds: float = 0.0
+    limit: int | None = None
+    holdout: bool = False
+    shortened: bool = False
+    sources: dict[str, str] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    final: dict[str, float] = field(default_factory=dict)
+    inputs: str = ""
+    environment: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The runs that differ only in their seed."""
+
+    runs: list[Run]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def diverged(self) -> bool:
+        return any(run.status == DIVERGED for run in self.runs)
+
+    def mean(self, split: str) -> float | None:
+        """The mean "validation" or "test" score; None if any seed has none."""
+        scores = [getattr(run, split) for run in self.runs]
+        return None if None in scores else statistics.fmean(scores)
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a folder holds. `planned` counts runs, and is None where it is not known yet."""
+
+    name: str
+    runs: list[Run]
+    planned: int | None
+
+    def configurations(self) -> list[Configuration]:
+        """Best first, by mean validation score: test data never selects.
+
+        Those with more seeds come before those with fewer, and those that diverged come last.
+        """
+        groups: dict[str, list[Run]] = {}
+        for run in self.runs:
+            groups.setdefault(storage.digest(run.settings), []).append(run)
+        return sorted(map(Configuration, groups.values()), key=_rank)
+
+
+def _rank(configuration: Configuration) -> tuple[int, float]:
+    score = configuration.mean("validation")
+    if score is None:
+        return 0, 0.0
+    return -len(configuration.runs), -score if configuration.runs[0].maximize else score
+
+
+def read(folder: str | Path) -> Results:
+    """The results of `train`, `tune` or a `Tuner`, also while a search is running."""
+    folder = Path(folder)
+    if (folder / RESULT).exists():
+        return Results(folder.resolve().name, [read_run(folder / RESULT)], planned=1)
+    if not (folder / SEARCH).exists():
+        raise UsageError(f"{folder} holds no results: it has neither {RESULT} nor {SEARCH}.")
+    search = read_document(folder / SEARCH)
+    if search["runs"] is None:
+        runs = map(read_run, sorted((folder / "runs").glob("[!.]*.json")))
+        current = [run for run in runs if run.inputs == search["inputs"]]
+        return Results(search["name"], current, planned=None)
+    paths = [run_path(folder, key) for key in search["runs"]]
+    return Results(search["name"], [read_run(p) for p in paths if p.exists()], planned=len(paths))
+
+
+def run_path(folder: Path, key: str) -> Path:
+    return folder / "runs" / f"{key}.json"
+
+
+def read_run(path: Path) -> Run:
+    document = read_document(path)
+    known = {entry.name for entry in dataclasses.fields(Run)}
+    try:
+        return Run(**{name: value for name, value in document.items() if name in known})
+    except TypeError as error:
+        raise UsageError(f"{path} is not a run's result: {error}") from None
+
+
+def write_run(path: Path, run: Run) -> None:
+    write_document(path, vars(run))
+
+
+def write_search(folder: Path, name: str, inputs: str, keys: Sequence[str] | None) -> None:
+    """Say which of a folder's runs make up the search: these keys, or else all on these inputs."""
+    write_document(folder / SEARCH, {"name": name, "inputs": inputs, "runs": keys})
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        newer = document["format"] > FORMAT
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged, or was not written by keras-demon.") from error
+    if newer:
+        raise UsageError(
+            f"{path} has format {document['format']}, and this release reads up to {FORMAT}. "
+            "Upgrade keras-demon."
+        )
+    return document
+
+
+def write_document(path: Path, content: dict[str, Any]) -> None:
+    storage.write_json(path, {"format": FORMAT, **content})
+
+
+class Table:
+    """trials.csv: a view of the runs for spreadsheets, which nothing reads back."""
+
+    def __init__(self, folder: Path, settings: Iterable[dict[str, Any]]) -> None:
+        self._path = folder / TABLE
+        self._keys = list(dict.fromkeys(key for each in settings for key in each))
+
+    def write(self, runs: Iterable[Run]) -> None:
+        with storage.replacing(self._path) as partial:
+            header = [*self._keys, "seed", "status", "validation", "test"]
+            self._append(partial, [header, *map(self._row, runs)])
+
+    def add(self, run: Run) -> None:
+        self._append(self._path, [self._row(run)])
+
+    def _row(self, run: Run) -> list[Any]:
+        return [*map(run.settings.get, self._keys), run.seed, run.status, run.validation, run.test]
+
+    def _append(self, path: Path, rows: list[list[Any]]) -> None:
+        with path.open("a", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([map(_cell, row) for row in rows])
+
+
+def _cell(value: Any) -> str:
+    # A spreadsheet would run such text as a formula.
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return show(value)
+
+
+def show(value: Any) -> str:
+    """A setting as short text; a schedule reads `step(at=[0.5, 0.75], factor=0.1)`."""
+    if isinstance(value, dict):
+        options = ", ".join(f"{key}={each}" for key, each in value.items() if key != "name")
+        return f"{value['name']}({options})" if options else value["name"]
+    return "" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Searches on keras-tuner: `Tuner` for a user's own model, and the engine behind `tune`."""

@@ -1,0 +1,298 @@
+"""Trains a user's models on the arguments of one `search`, compiling as seldom as is safe."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+import keras_demon
+from tuning import storage
+from tuning.errors import UsageError
+from tuning.loop import History, Loop, Snapshot, hooks, to_device
+from tuning.loop.programs import Programs
+from tuning.search.fingerprint import Fingerprint
+
+MAX_DEVICE_BYTES = 4 << 30
+
+# What our loop does as `fit` would. With any other argument, `fit` itself trains.
+_DATA = ("x", "y", "sample_weight", "validation_data")
+_FOR_LOOP = {*_DATA, "validation_split", "batch_size", "validation_batch_size", "shuffle"}
+_STEPS = ("fit", "train_step", "test_step", "make_train_function", "make_test_function", "evaluate")
+_BATCH_HOOKS = [
+    name for name in dir(keras.callbacks.Callback) if "batch" in name or "_test_" in name
+]
+
+
+@dataclass
+class _Program:
+    """A model that trains in place of every later one with its fingerprint."""
+
+    model: keras.Model
+    fingerprint: Fingerprint
+    rebuild: Callable[[], keras.Model]
+    fresh_optimizer: Snapshot | None = None
+    outside: list[int] | None = None
+    loops: tuple[Loop, Loop | None] | None = None
+
+
+class Fitter:
+    """Holds the data on the device, and the programs compiled so far.
+
+    Args:
+        arguments: Those of `keras.Model.fit`, by name, but `epochs`, `callbacks` and `verbose`.
+        one_device: False under a distribution strategy, where `fit` trains each model anew.
+    """
+
+    def __init__(self, arguments: dict[str, Any], one_device: bool) -> None:
+        self._arguments, self._one_device = _with_length(arguments), one_device
+        self._arrays = _as_arrays(arguments) if one_device else None
+        self._on_device: Any = None
+        self._programs: Programs[_Program] = Programs()
+
+    def fit(
+        self,
+        build: Callable[[], keras.Model],
+        model: keras.Model,
+        fingerprint: Fingerprint,
+        epochs: int,
+        seed: int,
+        callbacks: list[keras.callbacks.Callback],
+    ) -> tuple[keras.Model, History]:
+        """Train what `build` made. Returns the model that holds the result, perhaps another one."""
+        ordinary = (
+            self._one_device
+            and not model.run_eagerly
+            and all(getattr(type(model), name) is getattr(keras.Model, name) for name in _STEPS)
+        )
+        share = ordinary and all(map(_leaves_model_alone, callbacks))
+        if not is_built(model) and self._arrays:
+            self._build_layers(model)
+            fingerprint = Fingerprint(model)
+        share = share and is_built(model) and fingerprint.program is not None
+        self._programs.note_garbage(model)
+        known = self._reuse(model, fingerprint) if share else None
+        program = known or _Program(model, fingerprint, build)
+        if share and not known:
+            model.optimizer.build(model.trainable_variables)
+            program.fresh_optimizer = Snapshot.take(model.optimizer.variables)
+        keras.utils.set_random_seed(seed)
+        if ordinary and self._arrays and not any(map(_needs_batches, callbacks)):
+            history = self._run_loop(program, epochs, seed, callbacks)
+        else:
+            history = fit_with_keras(
+                lambda extra: program.model.fit(
+                    **self._arguments, epochs=epochs, callbacks=extra, verbose=0
+                ),
+                program.model,
+                callbacks,
+            )
+        if share and not known and not hooks.used_global_stream():
+            self._programs.add(fingerprint.program, program, model)
+        return program.model, history
+
+    def _reuse(self, model: keras.Model, fingerprint: Fingerprint) -> _Program | None:
+        """The program for this model, if there is one, set to the model's initial state."""
+        program = self._programs.get(fingerprint.program)
+        if program is None or program.model is model or program.fresh_optimizer is None:
+            return None
+        held = program.fingerprint
+        if program.outside is None:
+            # Layers made outside `build`, such as a pretrained base, must not be written over.
+            again = program.rebuild()
+            if not is_built(again):
+                self._build_layers(again)
+            lasting = set(map(id, Fingerprint(again).variables))
+            program.outside = [
+                i for i, variable in enumerate(held.variables) if id(variable) in lasting
+            ]
+        if any(held.variables[i] is not fingerprint.variables[i] for i in program.outside):
+            return None
+        program.fresh_optimizer.restore(program.model.optimizer.variables)
+        Snapshot.take(fingerprint.variables).restore(held.variables)
+        for optimizer, other in zip(held.optimizers, fingerprint.optimizers, strict=True):
+            optimizer.take_hyperparameters(other)
+        return program
+
+    def _build_layers(self, model: keras.Model) -> None:
+        assert self._arrays
+        model(hooks.symbolic_batch(self._arrays[0][0], self._arguments.get("batch_size") or 32))
+
+    def _run_loop(
+        self, program: _Program, epochs: int, seed: int, callbacks: list[keras.callbacks.Callback]
+    ) -> History:
+        model, arguments = program.model, self._arguments
+        if program.loops is None:
+            assert self._arrays
+            self._on_device = self._on_device or [part and to_device(part) for part in self._arrays]
+            training, held_out = self._on_device
+            batch_size = arguments.get("batch_size") or 32
+            size = arguments.get("validation_batch_size") or batch_size
+            program.loops = (
+                Loop(model, training, batch_size, shuffle=bool(arguments.get("shuffle", True))),
+                held_out and Loop(model, held_out, size, training=False),
+            )
+        loop, validation = program.loops
+        for optimizer in program.fingerprint.optimizers:
+            optimizer.total_steps = epochs * loop.steps_per_epoch
+
+        def measure() -> dict[str, float]:
+            return {f"val_{k}": v for k, v in validation.evaluate().items()} if validation else {}
+
+        history = History()
+        for _ in loop.train(epochs, seed, history=history, measure=measure, callbacks=callbacks):
+            pass
+        return history
+
+
+class _Recorder(keras.callbacks.Callback):
+    """Keeps a `History` of a call of `fit`, and stops it when it diverges."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.history = History()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.history.step += 1
+        self._check(logs, "loss")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._check(logs, "loss")
+        self._check(logs, "val_loss")
+        if not self.history.diverged:
+            for name, value in logs.items():
+                self.history.curves.setdefault(name, []).append(float(np.mean(value)))
+
+    def _check(self, logs: Any, name: str) -> None:
+        if name in logs and not math.isfinite(logs[name]):
+            self.history.diverged = self.model.stop_training = True
+
+
+def fit_with_keras(
+    fit: Callable[[list[keras.callbacks.Callback]], Any],
+    model: keras.Model,
+    callbacks: list[keras.callbacks.Callback],
+) -> History:
+    """`fit(callbacks)` trains `model`. What it returns, if not a `History`, is the final logs."""
+    recorder, optimizers = _Recorder(), Fingerprint(model).optimizers
+    scheduled = [optimizer for optimizer in optimizers if optimizer.settings.needing_horizon]
+    for optimizer in scheduled:
+        optimizer.clock.given_horizon = None  # Each trial's own length is its horizon.
+    steered = any(isinstance(callback, keras_demon.DemonOnPlateau) for callback in callbacks)
+    horizon = [keras_demon.FitHorizon(scheduled)] if scheduled and not steered else []
+    returned = fit([*horizon, *callbacks, recorder])
+    if isinstance(returned, dict) and not recorder.history.diverged:
+        for name, value in returned.items():
+            recorder.history.curves.setdefault(name, [math.nan])[-1] = float(value)
+    return recorder.history
+
+
+def name_arguments(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `fit`, all by name."""
+    bound = inspect.signature(keras.Model.fit).bind(None, *positional, **keywords)
+    return {name: value for name, value in bound.arguments.items() if value is not None}
+
+
+def describe_arguments(arguments: dict[str, Any]) -> str:
+    """A digest that changes when the data or the way of training does."""
+
+    def describe(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {str(key): describe(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return [describe(each) for each in item]
+        if isinstance(item, bool | int | float | str | None):
+            return item
+        if hasattr(item, "shape"):
+            tensor = keras.ops.is_tensor(item)
+            return storage.digest_arrays(
+                keras.ops.convert_to_numpy(item) if tensor else np.asarray(item)
+            )
+        if hasattr(item, "element_spec"):
+            return _describe_dataset(item)
+        if inspect.isgenerator(item):
+            return item.__qualname__
+        return Fingerprint(item).stable
+
+    return storage.digest(describe(arguments))
+
+
+def _describe_dataset(dataset: Any) -> Any:
+    import tensorflow as tf
+
+    try:
+        return int(dataset.fingerprint())
+    except tf.errors.OpError:  # It runs Python, or holds a resource.
+        return [str(dataset.element_spec), int(dataset.cardinality())]
+
+
+def _with_length(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Count a tf.data.Dataset that does not know its length, since the horizon needs it."""
+    x: Any = arguments.get("x")
+    if not hasattr(x, "cardinality") or "steps_per_epoch" in arguments:
+        return arguments
+    import tensorflow as tf
+
+    if x.cardinality() != tf.data.UNKNOWN_CARDINALITY:
+        return arguments
+    return arguments | {"x": x.apply(tf.data.experimental.assert_cardinality(sum(1 for _ in x)))}
+
+
+def _as_arrays(arguments: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The training and validation data, if our loop can take them."""
+    training = tuple(arguments[name] for name in _DATA[:3] if name in arguments)
+    held_out = arguments.get("validation_data")
+    leaves = keras.tree.flatten([training, () if held_out is None else held_out])
+    if (
+        not _FOR_LOOP.issuperset(arguments)
+        or ("sample_weight" in arguments and "y" not in arguments)
+        or not all(isinstance(a, np.ndarray) and a.ndim and a.dtype.kind in "biuf" for a in leaves)
+        or sum(array.nbytes for array in leaves) > MAX_DEVICE_BYTES
+    ):
+        return None
+    size = _count(training, "x and y")
+    share = arguments.get("validation_split")
+    if held_out is not None:
+        _count(held_out, "validation_data")
+        return training, tuple(held_out) if isinstance(held_out, list | tuple) else (held_out,)
+    if not share:
+        return training, None
+    cut = math.floor(size * (1 - share))  # As Keras does: the last examples are held out.
+    if not 0 < cut < size:
+        raise UsageError(f"validation_split={share} leaves none of {size} examples on one side.")
+    parts = slice(cut), slice(cut, None)
+    first, last = (keras.tree.map_structure(lambda a, part=p: a[part], training) for p in parts)
+    return first, last
+
+
+def _count(arrays: Any, name: str) -> int:
+    sizes = sorted({len(array) for array in keras.tree.flatten(arrays)})
+    if len(sizes) != 1 or sizes == [0]:
+        raise UsageError(f"The arrays in {name} must have one length, above 0; got {sizes}.")
+    return sizes[0]
+
+
+def is_built(model: keras.Model) -> bool:
+    return bool(model.built) and all(
+        is_built(layer) if isinstance(layer, keras.Model) else layer.built for layer in model.layers
+    )
+
+
+def _leaves_model_alone(callback: keras.callbacks.Callback) -> bool:
+    """Keras's callbacks and ours change only variables. A user's may change anything."""
+    package = type(callback).__module__.partition(".")[0]
+    return (
+        package in ("keras", "keras_demon") and type(callback) is not keras.callbacks.LambdaCallback
+    )
+
+
+def _needs_batches(callback: keras.callbacks.Callback) -> bool:
+    stock = keras.callbacks.Callback
+    # DecayOnPlateau listens for the end of validation, and does as well without.
+    return type(callback) is not keras_demon.DecayOnPlateau and any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(stock, hook)
+        for hook in _BATCH_HOOKS
+    )

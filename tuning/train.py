@@ -1,0 +1,155 @@
+"""`keras-demon train`: one run, in a folder of its own."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tuning import devices, display, problems, results, settings, storage
+from tuning.errors import UsageError
+from tuning.settings import Settings
+
+if TYPE_CHECKING:
+    from tuning.loop import History
+    from tuning.runner import Runner
+
+REQUEST, CHECKPOINT, MODEL, WEIGHTS = (
+    "run.json",
+    "checkpoint.npz",
+    "model.keras",
+    "model.weights.h5",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """All that `train` takes besides the settings. `devices=None` means all."""
+
+    seed: int = 0
+    holdout: bool = False
+    limit: int | None = None
+    data_dir: Path | None = None
+    devices: int | None = 1
+    final: dict[str, Any] = field(default_factory=dict)
+
+
+def train(given: Settings, out: Path, options: Options) -> results.Run:
+    """Train, resume or, if `out` already holds this very run, just report it."""
+    chosen, sources = settings.resolve({k: settings.check(k, v) for k, v in given.items()})
+    request = chosen | {"seed": options.seed, "holdout": options.holdout, "limit": options.limit}
+    _check_folder(out, request)
+    writes = devices.writes_results(options.devices)
+    try:
+        problems.get(chosen["problem"]).check_finish(**options.final)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"--final: {error}") from error
+
+    from tuning import optimizers
+    from tuning.runner import Checkpoint, Runner
+
+    used = devices.open_devices(options.devices)
+    defaults = _library_defaults(optimizers.make(chosen, total_steps=1), chosen)
+    runner = Runner(
+        chosen["problem"],
+        chosen["batch_size"],
+        data_dir=options.data_dir,
+        holdout=options.holdout,
+        limit=options.limit,
+        devices=used,
+    )
+    request["data"] = runner.inputs
+    sources |= dict.fromkeys(defaults, "the library's default")
+    with storage.locked(out) if writes else contextlib.nullcontext():
+        _check_folder(out, request)
+        if (out / results.RESULT).exists():
+            run = results.read_run(out / results.RESULT)
+            display.say(f"{out} already holds this run: {display.outcome(run)}.")
+            return run
+        if writes:
+            storage.remove_partial_files(out)
+            results.write_document(out / REQUEST, {"request": request})
+        _announce(chosen | defaults, sources, runner, used, resuming=(out / CHECKPOINT).exists())
+        checkpoint = Checkpoint(out / CHECKPOINT, seconds=0 if writes else float("inf"))
+        with display.progress() as bar:
+            task = bar.add_task("training", total=chosen["epochs"] * runner.steps_per_epoch)
+
+            def watch(history: "History") -> None:
+                bar.update(task, completed=history.step)
+                epoch, step = divmod(history.step, runner.steps_per_epoch)
+                if step == 0 and not history.diverged:
+                    last: dict[str, float | None] = {k: v[-1] for k, v in history.curves.items()}
+                    display.say(f"epoch {epoch}/{chosen['epochs']}: {display.scores(last)}")
+
+            run = runner.run(chosen, sources, options.seed, checkpoint=checkpoint, watch=watch)
+        if writes:
+            run = _finish(run, runner, out, options.final)
+    if run.status == results.DIVERGED:
+        display.say(f"The run {display.outcome(run)}, and was stopped. Try a lower learning rate.")
+    else:
+        figures = display.scores({"validation": run.validation, "test": run.test, **run.final})
+        display.say(f"Completed: {figures} ({run.metric}).")
+    display.say(f"Result: {out / results.RESULT}")
+    return run
+
+
+def _check_folder(out: Path, request: dict[str, Any]) -> None:
+    if (out / REQUEST).exists():
+        earlier = results.read_document(out / REQUEST)["request"]
+        keys = [key for key in earlier | request if key != "data" or key in request]
+        changes = [
+            f"{key} was {results.show(earlier.get(key)) or 'unset'}, "
+            f"is now {results.show(request.get(key)) or 'unset'}"
+            for key in keys
+            if earlier.get(key) != request.get(key)
+        ]
+        if changes:
+            raise UsageError(
+                f"{out} holds another run ({'; '.join(changes)}). Choose another --out."
+            )
+        return
+    for name in (results.RESULT, results.SEARCH, CHECKPOINT, MODEL, WEIGHTS):
+        if (out / name).exists():
+            raise UsageError(f"{out} already has a {name} from other work. Choose another --out.")
+
+
+def _library_defaults(optimizer: Any, chosen: Settings) -> dict[str, Any]:
+    """The optimizer's keys that neither the user nor a paper set."""
+    from tuning import optimizers
+
+    config = optimizer.get_config()
+    first = optimizers.rate_and_momentum(optimizer, optimizer.preview(1), 0)
+    defaults = {}
+    for key in ("learning_rate", *settings.OPTIMIZERS[chosen["optimizer"]]):
+        value = config.get(key.replace("momentum", str(optimizer.momentum_name)))
+        value = first.get(key) if isinstance(value, dict) else value
+        if key not in chosen and value is not None:
+            defaults[key] = float(f"{value:.6g}") if isinstance(value, float) else value
+    return defaults
+
+
+def _announce(
+    shown: Settings,
+    sources: dict[str, str],
+    runner: "Runner",
+    used: devices.Devices,
+    resuming: bool,
+) -> None:
+    display.table(("setting", "value", "from"), [(k, v, sources[k]) for k, v in shown.items()])
+    if shown.get("schedule", {}).get("name") == "plateau" and runner.splits.validation is None:
+        display.say("With no validation split, the decay follows the training loss; see --holdout.")
+    verb = "Resuming from the checkpoint" if resuming else "Training"
+    display.say(f"{verb} on {used.description}, {runner.steps_per_epoch} steps an epoch.")
+
+
+def _finish(run: results.Run, runner: "Runner", out: Path, final: dict[str, Any]) -> results.Run:
+    """result.json comes last: until it is there, the same command carries on."""
+    if run.status == results.COMPLETED:
+        own = ":" in run.settings["problem"]  # A user's layers may not be serializable.
+        with storage.replacing(out / (WEIGHTS if own else MODEL)) as partial:
+            (runner.model.save_weights if own else runner.model.save)(partial)
+        figures = runner.problem.finish(runner.model, runner.splits, out, **final)
+        run = dataclasses.replace(run, final=figures)
+    results.write_run(out / results.RESULT, run)
+    (out / CHECKPOINT).unlink(missing_ok=True)
+    return run

@@ -1,5 +1,6 @@
 """Examples through tensorflow-datasets, with builders for the sets that it lacks."""
 
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -20,7 +21,13 @@ from model_zoo.splits import DataError
 # How long a host has to answer. tensorflow-datasets itself would retry for minutes.
 PATIENCE_SECONDS = 5.0
 
-_FAILURES = (OSError, tfds.download.DownloadError, NonMatchingChecksumError, tf.errors.OpError)
+_FAILURES = (
+    DataError,
+    OSError,
+    tfds.download.DownloadError,
+    NonMatchingChecksumError,
+    tf.errors.OpError,
+)
 
 
 class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
@@ -77,10 +84,7 @@ def read(source: Source) -> Examples:
     builder = tfds.builder_cls(source.name)(data_dir=tfds_home())
     try:
         if not builder.is_prepared():
-            for url in _to_download(source).values():
-                _check_reachable(url)
-            config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=config)
+            _prepare(builder, source)
         splits = {"train", "validation", "test"} & set(builder.info.splits)
         return {name: _read_split(builder, name) for name in sorted(splits)}
     except _FAILURES as error:
@@ -88,6 +92,16 @@ def read(source: Source) -> Examples:
             f"tensorflow-datasets could not provide {source.name} in {tfds_home()}: {error}\n"
             f"Try again once that is mended. {source.by_hand()}"
         ) from error
+
+
+def _prepare(builder: tfds.core.DatasetBuilder, source: Source) -> None:
+    for url in _to_download(source).values():
+        _check_reachable(url)
+    config = tfds.download.DownloadConfig(try_download_gcs=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        # Our builders give it no checksums, so it would keep a wrong download for ever.
+        downloads = scratch if isinstance(builder, _Builder) else None
+        builder.download_and_prepare(download_dir=downloads, download_config=config)
 
 
 def _to_download(source: Source) -> dict[str, Any]:

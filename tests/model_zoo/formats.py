@@ -81,7 +81,7 @@ def stl10(folder, splits):
 
 
 def tiny_imagenet(folder):
-    """Three classes of four images, and two test images, each flat grey: 60 x class + 10 x number."""
+    """Three classes of four, and two test images, all flat grey: 60 x class + 10 x number."""
 
     def jpeg(label, number):
         file = io.BytesIO()

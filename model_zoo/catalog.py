@@ -69,7 +69,6 @@ _PROBLEMS = (
         shuffle=False,
         clipping={"global_clipnorm": 5.0},
         arrange=partial(text.in_streams, 35),
-        jit_on_cpu=True,
     ),
     Problem(
         name="fmnist-capsnet",
@@ -131,7 +130,6 @@ _PROBLEMS = (
         shuffle=False,
         clipping={"clipvalue": 5.0},
         arrange=partial(text.in_streams, 50),
-        jit_on_cpu=True,
     ),
     Problem(
         name="span-parser",
@@ -159,7 +157,6 @@ _PROBLEMS = (
         shuffle=False,
         clipping={"global_clipnorm": 20.0},
         arrange=partial(text.in_streams, 50),
-        jit_on_cpu=True,
     ),
 )
 

@@ -19,7 +19,7 @@ import numpy as np
 from model_zoo.splits import Splits, map_arrays
 
 # Raise this when a reader or an encoder changes its result.
-VERSION = 1
+VERSION = 2
 
 
 def home() -> Path:

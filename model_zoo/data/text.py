@@ -75,7 +75,8 @@ def numbered(vocabulary: Iterable[str]) -> dict[str, int]:
 def token_streams(tokens: Mapping[str, Sequence[str]], vocabulary: tuple[str, ...]) -> Splits:
     """Each split as (every token but the last, the token that follows it)."""
     ids = numbered(vocabulary)
-    streams = {split: np.array([ids[t] for t in tokens[split]], np.int32) for split in tokens}
+    narrow = np.min_scalar_type(-len(vocabulary))  # Signed, for PADDING.
+    streams = {split: np.array([ids[t] for t in tokens[split]], narrow) for split in tokens}
     train, validation, test = ((streams[s][:-1], streams[s][1:]) for s in _PTB_FILES)
     return Splits(
         train=train, validation=validation, test=test, vocabularies={"tokens": vocabulary}
@@ -111,7 +112,7 @@ def in_streams(steps: int, split: Split, limit: int | None, batch_size: int) -> 
 
     def arrange(tokens: np.ndarray, padding: int) -> np.ndarray:
         streams = np.array_split(tokens[: None if limit is None else limit * steps], batch_size)
-        grid = np.full((batch_size, -(-len(streams[0]) // steps) * steps), padding, np.int32)
+        grid = np.full((batch_size, -(-len(streams[0]) // steps) * steps), padding, tokens.dtype)
         for line, stream in zip(grid, streams, strict=True):
             line[: len(stream)] = stream
         return grid.reshape(batch_size, -1, steps).swapaxes(0, 1).reshape(-1, steps)

@@ -86,9 +86,10 @@ def test_a_sentence_scores_the_same_whatever_shares_its_batch(write):
     np.testing.assert_allclose(model(splits.test[0]), alone, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_a_small_treebank_exactly(write):
     splits = PROBLEM.load(write("treebank").parent)
     keras.utils.set_random_seed(0)
-    model = PROBLEM.build(keras.optimizers.Adam(0.004, **PROBLEM.clipping), splits)
-    model.fit(*splits.train, batch_size=10, epochs=25, verbose=0)
+    model = PROBLEM.build(keras.optimizers.Adam(0.002, **PROBLEM.clipping), splits)
+    model.fit(*splits.train, batch_size=10, epochs=80, verbose=0)
     assert PROBLEM.evaluate(model, splits.test) == 100

@@ -56,7 +56,7 @@ class Problem:
     score: Callable[[keras.Model, Split], float] | str = "model_zoo.scoring:error_percent"
     maximize: bool = False
     shuffle: bool = True
-    clipping: dict[str, float] = field(default_factory=dict, hash=False)
+    clipping: dict[str, Any] = field(default_factory=dict, hash=False)
     jit_on_cpu: bool = False
     arrange: Callable[[Split, int | None, int], Split] = first_examples
     final_step: Callable[..., Callable[..., Mapping[str, float]]] | str | None = None

@@ -30,7 +30,7 @@ def fetch(name: str, key: list[Any], make: Callable[[], Splits]) -> Splits:
     """The splits stored under `key`; `make` is called if they are absent or damaged."""
     origin = hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:16]
     index = home() / name / f"{origin}.json"
-    with suppress(OSError, ValueError, EOFError):
+    with suppress(OSError, ValueError, EOFError, KeyError, TypeError):
         return _load(index)
     splits = make()
     try:

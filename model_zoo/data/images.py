@@ -106,7 +106,7 @@ def _read_cifar(train: list[str], test: str, classes: int, files: Files) -> Exam
 
 def _read_stl10(files: Files) -> Examples:
     """Colour planes are stored column by column, and labels count from 1."""
-    wanted = {}
+    wanted: dict[str, tuple[int, int]] = {}
     for split, count in STL10.sizes.items():
         wanted |= {f"{split}_X.bin": (count, 3 * 96 * 96), f"{split}_y.bin": (count, 1)}
     with files.reading(*files.paths) as path:
@@ -160,7 +160,7 @@ def _decode(names: list[str], member: Callable[[str], bytes], most: int) -> np.n
         image = Image.open(io.BytesIO(member(name)), formats=["JPEG"])
         if image.size != (64, 64):
             raise ValueError(f"{name} is not 64 x 64 pixels")
-        images[index] = image.convert("RGB")
+        images[index] = np.asarray(image.convert("RGB"))
     return images
 
 

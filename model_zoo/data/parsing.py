@@ -65,7 +65,7 @@ def spans(examples: Examples) -> Splits:
     def encode(split: str) -> Split:
         start, stop = ((symbol, symbol) for symbol in SPECIAL[2:])
         sentences = [[start, *sentence, stop] for sentence in tagged[split]]
-        x = {
+        x: dict[str, list[Any]] = {
             "words": [[word_ids.get(word, UNKNOWN) for word, _ in s] for s in sentences],
             "tags": [[tag_ids.get(tag, UNKNOWN) for _, tag in s] for s in sentences],
             "counts": [[counts[word] for word, _ in s] for s in sentences],

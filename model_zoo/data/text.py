@@ -22,6 +22,7 @@ PUBLISHED = {
     "ptb.test.txt": (78_669, "38a777800d6c33e4"),
     "warpeace_input.txt": (561_693, "fb66ba999dafe240"),
 }
+_BOOK = "warpeace_input.txt"
 _PTB_FILES = {"train": "ptb.train.txt", "validation": "ptb.valid.txt", "test": "ptb.test.txt"}
 
 
@@ -58,9 +59,9 @@ def _read_ptb(files: Files) -> Examples:
 
 def _read_war_and_peace(files: Files) -> Examples:
     """Restores the published BOM and CRLF, which are among the 87 bytes that papers model."""
-    with files.reading(*files.paths) as path:
+    with files.reading(_BOOK) as path:
         text = "\ufeff" + read_text(path).strip().replace("\n", "\r\n")
-        return {"train": _published(*files.paths, text)}
+        return {"train": _published(_BOOK, text)}
 
 
 def by_frequency(tokens: Iterable[str], first: Sequence[str] = ()) -> tuple[str, ...]:
@@ -131,9 +132,7 @@ PTB = Source(
 )
 WAR_AND_PEACE = Source(
     name="war_and_peace",
-    urls={
-        "warpeace_input.txt": "https://cs.stanford.edu/people/karpathy/char-rnn/warpeace_input.txt"
-    },
+    urls={_BOOK: f"https://cs.stanford.edu/people/karpathy/char-rnn/{_BOOK}"},
     read=_read_war_and_peace,
     encode=characters,
 )

@@ -30,7 +30,7 @@ _FAILURES = (
 )
 
 
-class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prepares a `Source` with the zoo's own reader, so that both routes agree."""
 
     VERSION = tfds.core.Version("1.0.0")

@@ -34,7 +34,7 @@ def parse(text: str) -> list[Tree]:
     """The trees of a file, without function tags, empty elements or a wrapper around the root."""
     from nltk import Tree
 
-    trees = []
+    trees: list[Tree] = []
     start = _skip(text, 0)
     while start < len(text):
         try:

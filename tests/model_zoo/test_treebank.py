@@ -47,6 +47,13 @@ def test_a_bad_tree_is_named_by_its_line(tail, message, write):
         parsing.SPANS(folder.parent)
 
 
+def test_a_tree_at_the_limits_loads(write):
+    folder = write("treebank")
+    (folder / "dev.ptb").write_text("(S (NN a) (NN b) " * 199 + "(NN c) (NN d)" + ")" * 199)
+    assert parsing.SPANS(folder.parent).validation[1].tolist() == [400]
+    assert len(parsing.LINEARISED(folder.parent).validation[1]) == 400 + 2 * 199 + 1
+
+
 def test_where_a_treebank_is_looked_for(write, tmp_path):
     with pytest.raises(DataError, match=r"manual.treebank.train.ptb is missing"):
         parsing.SPANS(None)

@@ -1,6 +1,7 @@
 """Every use of a private part of Keras. If one changes, the error says so."""
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -106,3 +107,23 @@ def skip_to_epoch(model: Any, epoch: int) -> None:
 def learning_rate_source(stock_optimizer: Any) -> Any:
     """Its variable, schedule or function; the public attribute gives only the current value."""
     return _private(stock_optimizer, "_learning_rate")
+
+
+def return_state_to_model() -> None:
+    """Before an error leaves the first step of JAX's `fit`, give the model its values back.
+
+    `fit` empties the variables while it trains, and refills them only from a finished step.
+    """
+    parts = ("trainable", "non_trainable", "optimizer", "metrics")
+    for frame, _ in traceback.walk_stack(None):
+        model, state = frame.f_locals.get("self"), frame.f_locals.get("state")
+        if frame.f_code.co_name == "fit" and isinstance(model, keras.Model) and state:
+            model._jax_state = {
+                f"{part}_variables": x for part, x in zip(parts, state, strict=True)
+            }
+
+
+def can_write_in_place(weight: Variable) -> bool:
+    """Whether changing `weight.value` does all that `weight.assign` would."""
+    common = sys.modules["keras.src.backend.common.stateless_scope"]
+    return layout(weight) is None and not _private(common, "in_stateless_scope")()

@@ -114,9 +114,8 @@ class _DeviceStep:
         before = [device.join([device.read(weights[i]) for i in pack.indices]) for pack in packs]
         after = self._apply_rule(gradients, before, scheduled)
         for pack, flat in zip(packs, after, strict=True):
-            for index, value in zip(pack.indices, device.split(flat, pack.shapes), strict=True):
-                if index in self._place:
-                    device.write(weights[index], value)
+            parts = zip(pack.indices, device.split(flat, pack.shapes), strict=True)
+            device.write_all([(weights[i], part) for i, part in parts if i in self._place])
 
     def _apply_rule_to_blocks(
         self, gradients: list[Tensor], packs: list[Tensor], scheduled: dict[str, Tensor]
@@ -138,25 +137,30 @@ class _DeviceStep:
         in_dtype = {dtype: self._cast_all(h, dtype) for dtype in {block.dtype for block in blocks}}
         packed_weights, results = iter(packs), []
         for block, gradient, old in zip(blocks, kept, slots, strict=True):
-            first = weights[block.indices[0]]
-            weight = next(packed_weights) if block.is_packed else device.read(first)
-            weight, new = self._move(block, weight, gradient, old, in_dtype[block.dtype])
-            for name, value in new.items():
-                device.write(block.slots[name], self._only_where_given(block, value, old[name]))
+            move = functools.partial(self._move, block, in_dtype[block.dtype])
+            first, variables = weights[block.indices[0]], list(block.slots.values())
             if block.is_packed:
+                weight, *new = move(gradient, next(packed_weights), *old.values())
                 results.append(device.cast(weight, keras.backend.standardize_dtype(first.dtype)))
+                for variable, value, before in zip(variables, new, old.values(), strict=True):
+                    device.write(variable, self._only_where_given(block, value, before))
             else:
-                device.write(first, weight)
+                device.rewrite([first, *variables], move, gradient)
         return results
 
     def _move(
-        self, block: Block, weight: Tensor, gradient: Tensor, slots: dict[str, Tensor], h: Any
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+        self, block: Block, h: Any, gradient: Tensor, weight: Tensor, *slots: Tensor
+    ) -> list[Tensor]:
         weight = self.device.cast(weight, block.dtype)
         if block.decays and "weight_decay" in self._optimizer.settings:
             rate = h.learning_rate if self._optimizer.scale_weight_decay else 1
             weight = weight - weight * (h.weight_decay * rate)
-        return self._optimizer.rule(weight, gradient, slots, h)
+        elif self.device.uses_xla:
+            # XLA's CPU kernel for a lone addition is slower than for one with a product in it.
+            weight = weight * (1 + 0 * h.learning_rate)
+        named = dict(zip(block.slots, slots, strict=True))
+        weight, new = self._optimizer.rule(weight, gradient, named, h)
+        return [weight, *(new[name] for name in block.slots)]
 
     def _cast_all(self, h: SimpleNamespace, dtype: str) -> SimpleNamespace:
         if dtype == working_dtype():

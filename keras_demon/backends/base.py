@@ -19,11 +19,24 @@ Runner: TypeAlias = Callable[[list[Tensor], dict[str, Tensor]], None]
 class Device:
     """One copy of the weights and of the optimizer's variables."""
 
+    uses_xla = False
+
     def read(self, variable: Variable) -> Tensor:
         return variable.value
 
     def write(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
+
+    def write_all(self, pairs: Sequence[tuple[Variable, Tensor]]) -> None:
+        for variable, value in pairs:
+            self.write(variable, value)
+
+    def rewrite(
+        self, variables: list[Variable], function: Callable[..., list[Tensor]], other: Tensor
+    ) -> None:
+        """Set `variables` to `function(other, *their values)`, which works element by element."""
+        values = function(other, *map(self.read, variables))
+        self.write_all(list(zip(variables, values, strict=True)))
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

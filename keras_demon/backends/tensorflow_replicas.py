@@ -26,7 +26,7 @@ class TensorFlowDevice(Device):
     """One of a strategy's local devices, which works on its own copy of each variable."""
 
     def __init__(self, strategy: Any, index: int, xla: bool) -> None:
-        self._strategy, self._index, self._xla = strategy, index, xla
+        self._strategy, self._index, self.uses_xla = strategy, index, xla
 
     def _own(self, variable: Variable) -> Any:
         variable = unwrap(variable)
@@ -47,7 +47,7 @@ class TensorFlowDevice(Device):
         return tf.device(self._strategy.extended.worker_devices[self._index])
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return as_function(function, jit_compile=True) if self._xla else function
+        return as_function(function, jit_compile=True) if self.uses_xla else function
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from keras import ops
 
+from keras_demon import keras_hooks
 from keras_demon.backends.base import Backend, Device, Program, Replicas, Runner, Shape
-from keras_demon.tensors import Tensor
+from keras_demon.tensors import Tensor, Variable
+
+_CHUNK = 2**18  # Values at a time, so that intermediate results stay in the cache.
 
 
 class _TorchDevice(Device):
@@ -17,6 +20,24 @@ class _TorchDevice(Device):
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function) if self._compiled else function
+
+    def write_all(self, pairs: Sequence[tuple[Variable, Tensor]]) -> None:
+        if keras_hooks.can_write_in_place(pairs[0][0]):
+            torch._foreach_copy_([v.value for v, _ in pairs], [value for _, value in pairs])
+        else:
+            super().write_all(pairs)
+
+    def rewrite(
+        self, variables: list[Variable], function: Callable[..., list[Tensor]], other: Tensor
+    ) -> None:
+        values = [variable.value for variable in variables]
+        in_chunks = other.is_cpu and other.numel() > _CHUNK and not self._compiled
+        in_place = keras_hooks.can_write_in_place(variables[0])
+        if not (in_chunks and in_place and all(value.is_contiguous() for value in values)):
+            return super().rewrite(variables, function, other)
+        chunks = [tensor.reshape(-1).split(_CHUNK) for tensor in (other, *values)]
+        for other_chunk, *own in zip(*chunks, strict=True):
+            torch._foreach_copy_(own, function(other_chunk, *own))
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(torch, dtype))

@@ -1,0 +1,29 @@
+"""Runs under tensorflow-addons' own Python: reads inputs.npz, and writes outputs.npz."""
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_addons as tfa
+
+inputs, outputs, stock = np.load("inputs.npz"), {}, tf.keras.optimizers.schedules
+
+for kind, arguments in [
+    ("SGDW", {"momentum": 0.9, "nesterov": True}),
+    ("AdamW", {}),
+    ("AdamW", {"amsgrad": True}),
+]:
+    optimizer = getattr(tfa.optimizers, kind)(
+        weight_decay=stock.PolynomialDecay(0.01, 80, end_learning_rate=0.0),
+        learning_rate=stock.PiecewiseConstantDecay([49], [0.01, 0.001]),
+        **arguments,
+    )
+    weight, path = tf.Variable(inputs["start"]), []
+    for gradient in inputs["gradients"]:
+        optimizer.apply_gradients([(tf.constant(gradient), weight)])
+        path.append(weight.numpy())
+    outputs[kind + "".join(arguments)] = path
+
+for kind, arguments in [("Triangular", {}), ("Triangular2", {}), ("Exponential", {"gamma": 0.98})]:
+    schedule = getattr(tfa.optimizers, f"{kind}CyclicalLearningRate")(0.1, 1.0, 12, **arguments)
+    outputs[kind] = [schedule(step).numpy() for step in range(100)]
+
+np.savez("outputs.npz", **outputs)

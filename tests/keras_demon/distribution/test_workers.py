@@ -1,0 +1,69 @@
+"""Two real worker processes on loopback give the weights that one device gives."""
+
+import json
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+import keras_demon
+from tests.keras_demon.support import BACKEND, assert_close, finish, start_python
+
+if BACKEND != "tensorflow":
+    pytest.skip("tf.distribute needs the TensorFlow backend", allow_module_level=True)
+
+import tensorflow as tf
+
+from tests.keras_demon.distribution import worker
+from tests.keras_demon.distribution.training import on_one_device
+
+pytestmark = pytest.mark.xdist_group("workers")
+
+
+def start_cluster(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    return [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The results of all cases, and the backup of a run in which the second worker was killed."""
+    folder = tmp_path_factory.mktemp("cluster")
+    chief, other = start_cluster("-m", worker.__name__, folder, "train")
+    try:
+        output = other.communicate(timeout=900)[0]
+    finally:
+        other.kill()
+        chief.kill()
+        chief.communicate()
+    assert other.returncode == -signal.SIGKILL, output[-4000:]
+    return folder
+
+
+def on_both(folder, label):
+    return [list(np.load(folder / f"{label}-{index}.npz").values()) for index in range(2)]
+
+
+@pytest.mark.parametrize("number", range(len(worker.CASES)))
+def test_both_workers_have_the_weights_of_one_device(folder, number):
+    assert_close(on_both(folder, number), [on_one_device(*worker.CASES[number])] * 2)
+
+
+def test_loss_scaling(folder):
+    alone = worker.scaled_run(tf.distribute.get_strategy(), keras_demon.LossScaleOptimizer)
+    assert_close(on_both(folder, "scaled"), [alone] * 2)
+
+
+def test_a_killed_job_resumes_at_the_right_point_of_the_decay(folder):
+    processes = start_cluster("-m", worker.__name__, folder, "resume")
+    try:
+        assert all("trained epochs [2, 3]" in finish(process) for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    unbroken, _ = worker.interrupted_run(tf.distribute.get_strategy())
+    assert_close(on_both(folder, "resumed"), [unbroken] * 2)
+    assert not list((folder / "backup").iterdir())

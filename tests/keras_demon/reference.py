@@ -1,0 +1,195 @@
+"""Each optimizer in plain float64 NumPy, from the papers' equations. It shares no code with ours.
+
+A rule takes one weight's slots `s`, its gradient `g`, the update's number `t` (from 1) and the
+share of the horizon that has passed, and returns the change to the weight.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+
+def demon(initial, final, delay, progress):
+    p = min(max((1 - progress) / (1 - delay), 0), 1)
+    odds = p * initial / (1 - initial) + (1 - p) * final / (1 - final)
+    return odds / (1 + odds)
+
+
+def sgd(s, g, t, progress, learning_rate, momentum=0.0, nesterov=False):
+    s["v"] = momentum * s["v"] - learning_rate * g
+    return momentum * s["v"] - learning_rate * g if nesterov else s["v"]
+
+
+def demon_sgd(s, g, t, progress, learning_rate, momentum=0.9, delay=0, final_momentum=0, **rest):
+    beta = demon(momentum, final_momentum, delay, progress)
+    return sgd(s, g, t, progress, learning_rate, beta, **rest)
+
+
+def adam(
+    s, g, t, progress, learning_rate, beta_1=0.9, beta_2=0.999, epsilon=1e-7, amsgrad=False, power=1
+):
+    s["m"] += (1 - beta_1) * (g - s["m"])
+    s["s"] += (1 - beta_2) * (g**2 - s["s"])
+    s["top"] = np.maximum(s["top"], s["s"]) if amsgrad else s["s"]
+    rate = learning_rate * np.sqrt(1 - beta_2**t) / (1 - beta_1**t)
+    return -rate * s["m"] / (np.sqrt(s["top"]) + epsilon) ** power
+
+
+def padam(s, g, t, progress, learning_rate, beta_1=0.9, partial=0.125, epsilon=1e-8):
+    return adam(s, g, t, progress, learning_rate, beta_1, 0.999, epsilon, True, 2 * partial)
+
+
+def demon_adam(
+    s, g, t, progress, learning_rate, beta_1=0.9, beta_2=0.999, epsilon=1e-8, delay=0,
+    final_beta_1=0, bias_correction=True, amsgrad=False,
+):  # fmt: skip
+    s["m"] = g + demon(beta_1, final_beta_1, delay, progress) * s["m"]
+    s["s"] += (1 - beta_2) * (g**2 - s["s"])
+    s["top"] = np.maximum(s["top"], s["s"]) if amsgrad else s["s"]
+    if bias_correction:
+        return -learning_rate * s["m"] / (np.sqrt(s["top"] / (1 - beta_2**t)) + epsilon)
+    return -learning_rate * s["m"] / np.sqrt(s["top"] + epsilon)
+
+
+def qhm(s, g, t, progress, learning_rate, momentum=0.999, nu=0.7):
+    s["m"] += (1 - momentum) * (g - s["m"])
+    return -learning_rate * ((1 - nu) * g + nu * s["m"])
+
+
+def qhadam(
+    s, g, t, progress, learning_rate, beta_1=0.9, beta_2=0.999, nu_1=0.7, nu_2=1, epsilon=1e-8
+):
+    s["m"] += (1 - beta_1) * (g - s["m"])
+    s["s"] += (1 - beta_2) * (g**2 - s["s"])
+    top = (1 - nu_1) * g + nu_1 * s["m"] / (1 - beta_1**t)
+    bottom = np.sqrt((1 - nu_2) * g**2 + nu_2 * s["s"] / (1 - beta_2**t)) + epsilon
+    return -learning_rate * top / bottom
+
+
+def aggmo(s, g, t, progress, learning_rate, betas=(0, 0.9, 0.99)):
+    for i, beta in enumerate(betas):
+        s[i] = beta * s[i] + g
+    return -learning_rate * np.mean([s[i] for i in range(len(betas))], axis=0)
+
+
+def adagrad(s, g, t, progress, learning_rate, initial_accumulator_value=0.1, epsilon=1e-7):
+    s["s"] += g**2
+    return -learning_rate * g / np.sqrt(initial_accumulator_value + s["s"] + epsilon)
+
+
+def rmsprop(s, g, t, progress, learning_rate, rho=0.9, momentum=0, epsilon=1e-7, centered=False):
+    s["s"] += (1 - rho) * (g**2 - s["s"])
+    s["m"] += (1 - rho) * (g - s["m"]) * centered
+    s["v"] = momentum * s["v"] + learning_rate * g / np.sqrt(s["s"] - s["m"] ** 2 + epsilon)
+    return -s["v"]
+
+
+class YellowFinTuner:
+    """Algorithms 1 to 4 of the paper, with the cubic solved numerically."""
+
+    def __init__(self, learning_rate, momentum=0.0, beta=0.999, window=20):
+        self.rate, self.momentum, self.beta, self.window = learning_rate, momentum, beta, window
+        self.sums, self.squares = defaultdict(float), []
+
+    def tune(self, gradients, t):
+        def mean(name, value):
+            self.sums[name] += (1 - self.beta) * (value - self.sums[name])
+            return self.sums[name] / (1 - self.beta**t)
+
+        self.squares.append(sum(np.sum(g**2) for g in gradients.values()))
+        recent = self.squares[-self.window :]
+        low = np.exp(mean("low", np.log(min(recent))))
+        high = np.exp(mean("high", np.log(max(recent))))
+        square = mean("square", recent[-1])
+        variance = square - sum(np.sum(mean(i, g) ** 2) for i, g in gradients.items())
+        distance = mean("distance", mean("norm", np.sqrt(recent[-1])) / square)
+        if t > 1:
+            x = np.polynomial.Polynomial([0, 1])
+            roots = (x**2 * distance**2 + (1 - x) ** 4 * variance / low**2).deriv().roots()
+            best = roots[np.argmin(np.abs(roots.imag))].real
+            spread = np.sqrt(high / low)
+            momentum = max(best**2, ((spread - 1) / (spread + 1)) ** 2)
+            self.momentum += (1 - self.beta) * (momentum - self.momentum)
+            self.rate += (1 - self.beta) * ((1 - np.sqrt(momentum)) ** 2 / low - self.rate)
+        return {"learning_rate": self.rate, "momentum": self.momentum}
+
+
+# The rule, and the defaults that go with each name.
+RULES = {
+    "adagrad": (adagrad, {}),
+    "adam": (adam, {}),
+    "adamw": (adam, {"weight_decay": 0.004}),
+    "aggmo": (aggmo, {}),
+    "amsgrad": (adam, {"amsgrad": True}),
+    "demon-adam": (demon_adam, {}),
+    "demon-sgd": (demon_sgd, {}),
+    "padam": (padam, {}),
+    "qhadam": (qhadam, {}),
+    "qhm": (qhm, {}),
+    "rmsprop": (rmsprop, {}),
+    "sgd": (sgd, {}),
+    "sgdm": (sgd, {"momentum": 0.9}),
+    "sgdw": (sgd, {"weight_decay": 0.004}),
+    "yellowfin": (sgd, {}),
+}
+SHARED = {
+    "total_steps": 1,
+    "weight_decay": 0,
+    "scale_weight_decay": True,
+    "clipnorm": None,
+    "clipvalue": None,
+    "global_clipnorm": None,
+    "use_ema": False,
+    "ema_momentum": 0.99,
+    "ema_overwrite_frequency": None,
+    "loss_scale_factor": 1,
+    "gradient_accumulation_steps": 1,
+}
+
+
+def clip(gradients, options):
+    if limit := options["clipvalue"]:
+        return {i: np.clip(g, -limit, limit) for i, g in gradients.items()}
+    if limit := options["clipnorm"]:
+        return {i: g * limit / max(np.linalg.norm(g), limit) for i, g in gradients.items()}
+    if limit := options["global_clipnorm"]:
+        norm = np.sqrt(sum(np.sum(g**2) for g in gradients.values()))
+        return {i: g * limit / max(norm, limit) for i, g in gradients.items()}
+    return gradients
+
+
+def trajectory(name, weights, batches, undecayed=(), constraints=None, **arguments):
+    """The weights after each batch of gradients. An argument may be a function of the step."""
+    rule, defaults = RULES[name]
+    arguments = defaults | arguments
+    options = {key: arguments.pop(key, default) for key, default in SHARED.items()}
+    tuner = YellowFinTuner(**arguments) if name == "yellowfin" else None
+    weights = [np.array(weight, "float64") for weight in weights]
+    slots = [defaultdict(float) for _ in weights]
+    window, pending, averages = options["gradient_accumulation_steps"], defaultdict(float), None
+    for call, batch in enumerate(batches):
+        given = [i for i, g in enumerate(batch) if g is not None]
+        for i in given:
+            pending[i] += np.array(batch[i], "float64") / options["loss_scale_factor"] / window
+        if (call + 1) % window == 0:
+            gradients, t = clip({i: pending[i] for i in given}, options), (call + 1) // window
+            pending.clear()
+            now = {key: x(call) if callable(x) else x for key, x in arguments.items()}
+            now = tuner.tune(gradients, t) if tuner else now
+            decay = options["weight_decay"]
+            decay = decay(call) if callable(decay) else decay
+            for i, g in gradients.items():
+                if i not in undecayed:
+                    rate = now["learning_rate"] if options["scale_weight_decay"] else 1
+                    weights[i] = weights[i] * (1 - decay * rate)
+                weights[i] = weights[i] + rule(slots[i], g, t, call / options["total_steps"], **now)
+        if options["use_ema"]:
+            keep = options["ema_momentum"] if call >= window else 0
+            pairs = zip(averages or weights, weights, strict=True)
+            averages = [keep * average + (1 - keep) * weight for average, weight in pairs]
+            every = options["ema_overwrite_frequency"]
+            if every and (call // window + 1) % every == 0:
+                weights = list(averages)
+        for i, constraint in (constraints or {}).items():
+            weights[i] = constraint(weights[i])
+        yield list(weights)

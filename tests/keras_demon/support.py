@@ -1,0 +1,107 @@
+"""Inputs and drivers that the optimizer tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_demon
+
+ROOT = Path(__file__).parents[2]
+BACKEND = keras.config.backend()
+# Enough small tensors to be packed, also with one left out, and a large one that is not.
+SHAPES = [(6, 3), (3,), (), (2, 2, 2), (1,), (5,), (4, 1), (2,), (3, 3), (7,), (70, 60)]
+
+_NAME_OF_CLASS = {type(keras_demon.get(name)): name for name in keras_demon.names()}
+# Every name that can be looked up, and one name for each class.
+every_name = pytest.mark.parametrize("name", keras_demon.names())
+CLASS_NAMES = list(_NAME_OF_CLASS.values())
+every_class = pytest.mark.parametrize("name", CLASS_NAMES)
+
+
+def arrays(seed, shapes=SHAPES, dtype="float32"):
+    generator = np.random.default_rng(seed)
+    return [np.array(generator.normal(0.2, 1, shape), dtype) for shape in shapes]
+
+
+def gradient_batches(count, shapes=SHAPES, dtype="float32"):
+    return [arrays(100 + step, shapes, dtype) for step in range(count)]
+
+
+def variables(values, dtype=None):
+    return [
+        keras.Variable(x, dtype=dtype or str(x.dtype), name=f"w{i}") for i, x in enumerate(values)
+    ]
+
+
+def tensors(values):
+    return [None if x is None else keras.ops.convert_to_tensor(x) for x in values]
+
+
+def numbers(weights):
+    return [np.array(weight.numpy(), "float64") for weight in weights]
+
+
+def run(optimizer, weights, batches, apply=None):
+    """The weights after each batch of gradients."""
+    for batch in batches:
+        apply(tensors(batch)) if apply else optimizer.apply(tensors(batch), weights)
+        yield numbers(weights)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares lists of arrays, or whole trajectories, and never accepts NaN."""
+    actual, expected = keras.tree.flatten(list(actual)), keras.tree.flatten(list(expected))
+    assert len(actual) == len(expected) > 0
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def small_model(seed=0, constraint=None):
+    """An embedding, whose gradient is sparse, under enough small layers to be packed."""
+    dense = [keras.layers.Dense(3, "tanh", name=f"dense{i}") for i in range(3)]
+    model = keras.Sequential(
+        [
+            keras.Input((2,), dtype="int32"),
+            keras.layers.Embedding(1400, 3, name="embedding"),
+            keras.layers.Flatten(),
+            *dense,
+            keras.layers.Dense(1, name="head", kernel_constraint=constraint),
+        ]
+    )
+    model.set_weights([x / 2 for x in arrays(seed, [tuple(w.shape) for w in model.weights])])
+    return model
+
+
+def examples(count=32):
+    generator = np.random.default_rng(0)
+    x = generator.integers(0, 6, (count, 2), "int32")  # Few rows, so that they recur in a batch.
+    return x, np.sin(x.sum(axis=1, keepdims=True), dtype="float32")
+
+
+def fit(model, epochs=2, batch_size=8, **arguments):
+    return model.fit(*examples(), batch_size, epochs, verbose=0, shuffle=False, **arguments)
+
+
+def start_python(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=900)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output[-4000:]
+    return output

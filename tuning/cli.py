@@ -1,6 +1,7 @@
 """The `keras-demon` command. Each command imports what it needs, so that start-up is quick."""
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -168,6 +169,7 @@ def _list(rows: list[dict[str, Any]], as_json: bool, columns: tuple[str, ...]) -
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     try:
         app(prog_name="keras-demon")
     except (UsageError, model_zoo.DataError, OSError) as error:

@@ -128,6 +128,7 @@ class Runner:
         if loop is None:
             loop = self._compile(settings, optimizer, seed)
             if _is_ours(loop.model):
+                self._initial = {seed: Snapshot.take(loop.model.variables)}
                 self._programs.add(optimizer.signature(), loop, loop.model)
         else:
             if seed not in self._initial:

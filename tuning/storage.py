@@ -69,7 +69,11 @@ def digest_arrays(arrays: Any) -> str:
         array = np.asarray(array)
         if array.dtype == object:
             return array.astype(str).tolist()
-        return [array.dtype.str, array.shape, hashlib.sha256(np.ravel(array).view("B").data).hexdigest()]
+        return [
+            array.dtype.str,
+            array.shape,
+            hashlib.sha256(np.ravel(array).view("B").data).hexdigest(),
+        ]
 
     return digest([describe(array) for array in keras.tree.flatten(arrays)])
 

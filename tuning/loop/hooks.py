@@ -1,10 +1,13 @@
 """The private parts of Keras that this package relies on."""
 
+import random
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common import global_state
-from keras.src.utils import naming
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.utils import naming, rng_utils
 
 
 def symbolic_batch(data: Any, batch_size: int) -> Any:
@@ -20,9 +23,20 @@ def build_for(model: keras.Model, data: Any, batch_size: int) -> None:
     model._symbolic_build(data_batch=symbolic_batch(data, batch_size))
 
 
+def seed_keras(seed: int) -> None:
+    """`set_random_seed`, but for TensorFlow's own seed: setting that drops all compiled kernels."""
+    if keras.backend.backend() != "tensorflow":
+        keras.utils.set_random_seed(seed)
+        return
+    global_state.set_global_attribute(rng_utils.GLOBAL_RANDOM_SEED, seed)
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def used_global_stream() -> bool:
-    """Whether anything drew from Keras's global random stream since `set_random_seed`."""
-    return global_state.get_global_attribute("global_seed_generator") is not None
+    """Whether anything drew from Keras's global random stream since it was last seeded."""
+    return global_state.get_global_attribute(GLOBAL_SEED_GENERATOR) is not None
 
 
 def restart_names() -> None:

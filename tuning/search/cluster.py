@@ -16,6 +16,7 @@ import grpc
 from keras_tuner.src import protos
 from keras_tuner.src.distribute import oracle_chief, utils
 
+from tuning import display
 from tuning.errors import UsageError
 from tuning.search.oracles import Bookkeeping
 
@@ -98,6 +99,7 @@ def serve(oracle: Bookkeeping) -> None:
         except RuntimeError:
             raise UsageError(f"The chief cannot listen on {address()}. Is it in use?") from None
         server.start()
+        display.say(f"Waiting for workers at {address()}.")
         try:
             while not thread.submit(servicer.is_done).result():
                 time.sleep(POLL_SECONDS)

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import inspect
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping, MutableSequence, Set
 from typing import Any
@@ -26,14 +25,33 @@ _MAX_OBJECTS = 500_000
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, slice, range, np.generic)
 _IMMUTABLE = (enum.Enum, np.dtype, inspect.Signature, inspect.Parameter)
 _IMMUTABLE_NAMES = ("DType", "TensorShape", "dtype", "Size", "_ScalarMeta")
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Code that no `build` redefines. All other code is read, with the globals that it names.
+_LIBRARIES = sys.stdlib_module_names | {
+    *(
+        "keras",
+        "keras_demon",
+        "keras_tuner",
+        "tensorflow",
+        "jax",
+        "jaxlib",
+        "torch",
+        "numpy",
+        "optree",
+    ),
+}
 
 # What Keras and its backends keep for their own ends: links back up the graph, indexes by id,
 # trackers, and second references to the optimizer and to variables.
 _BOOKKEEPING = frozenset(
     (
         *("_inbound_nodes", "_outbound_nodes", "_nodes", "_tracker", "_compile_config"),
-        *("_compiled_trainable_state", "_torch_params", "_modules", "_parameters"),
+        *(
+            "_compiled_trainable_state",
+            "_distribution_strategy",
+            "_torch_params",
+            "_modules",
+            "_parameters",
+        ),
     )
 )
 _CLASS_BOOKKEEPING = frozenset(
@@ -50,6 +68,7 @@ class Fingerprint:
     Attributes:
         program: Equal for models that can share a compiled program; None when in doubt.
         stable: Also covers the optimizer's values, and is the same in every process.
+        is_random: Some code draws random numbers other than through Keras.
         variables, optimizers: In an order that agrees between models with equal `program`.
     """
 
@@ -60,14 +79,15 @@ class Fingerprint:
         self._values: list[Any] = []
         self._signatures: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._doubtful = False
+        self._doubtful = self.is_random = False
         pending = [root]
         while pending and len(self._tokens) < _MAX_OBJECTS:
             parts = list(self._visit(pending.pop()))
             self._tokens.append(len(parts))
             pending += reversed(parts)
         digest = hashlib.sha256(repr(self._tokens).encode()).hexdigest()
-        self.program = None if self._doubtful or pending else (digest, *self._signatures)
+        doubtful = self._doubtful or self.is_random or pending
+        self.program = None if doubtful else (digest, *self._signatures)
         self.stable = storage.digest([digest, self._values])
         del self._seen, self._tokens
 
@@ -151,47 +171,48 @@ class Fingerprint:
             yield name, value
 
     def _visit_class(self, kind: type) -> Iterator[Any]:
-        self._tokens.append((_module_name(kind), kind.__qualname__))
-        if not _is_library(kind):
+        self._tokens.append(kind.__qualname__)
+        if _is_library(kind):
+            self._tokens.append(kind.__module__)
+        else:
             yield kind.__bases__
-            yield from ((name, value) for name, value in vars(kind).items() if name not in _CLASS_BOOKKEEPING)
+            yield from (
+                (name, value)
+                for name, value in vars(kind).items()
+                if name not in _CLASS_BOOKKEEPING
+            )
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[Any]:
         self._tokens.append(function.__qualname__)
-        for cell in function.__closure__ or ():
-            yield cell.cell_contents if cell != types.CellType() else None
+        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
+        reached = [cell.cell_contents for cell in cells]
         if _is_library(function):
             self._tokens.append(function.__module__)
-            self._doubtful |= "random" in str(function.__module__) and not _is_library(
-                function, "keras"
-            )
+            self.is_random |= _is_random(function, [])
+            yield from reached
             return
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
         yield vars(function)
         names = _names(function.__code__)
-        modules = [
-            cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()
-        ]
-        scopes, opened = [function.__globals__], set()
-        while scopes or modules:
-            if scopes:
-                scope = scopes.pop()
-                found = [scope[name] for name in names if name in scope]
-                yield from found
-                modules += found
-                continue
-            module = modules.pop()
-            if not isinstance(module, types.ModuleType) or module in opened:
-                continue
-            opened.add(module)
-            if not _is_library(module):
-                scopes.append(vars(module))
-            elif not _is_library(module, "keras"):
-                # Randomness outside a SeedGenerator is state that no variable holds.
-                self._doubtful |= "random" in (*names, *module.__name__.split(".")) or (
-                    "nn" in names and "dropout" in names
-                )
         self._doubtful |= not {"globals", "eval", "exec"}.isdisjoint(names)
+        reached += [function.__globals__[name] for name in names if name in function.__globals__]
+        opened = set()
+        for item in reached:  # It grows: `config.rate` reaches `config`, and then its `rate`.
+            yield item
+            if isinstance(item, types.ModuleType) and item not in opened:
+                opened.add(item)
+                if _is_library(item):
+                    self.is_random |= _is_random(item, names)
+                else:
+                    reached += [vars(item)[name] for name in names if name in vars(item)]
+
+
+def _is_random(item: Any, names: list[str]) -> bool:
+    """Whether a library's function or module, used with `names`, has a hidden random state."""
+    words = f"{_module_name(item)} {item.__name__} {' '.join(names)}"
+    return not _is_library(item, "keras") and (
+        "rand" in words or ("nn" in words and "dropout" in words)
+    )
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -211,16 +232,9 @@ def _module_name(item: Any) -> str:
 
 
 def _is_library(item: Any, package: str | None = None) -> bool:
-    """Whether a module, class or function is installed code, which no `build` redefines."""
+    """Whether a module, class or function comes from `package`, or from any of the libraries."""
     name = _module_name(item).partition(".")[0]
-    return name == package if package else _is_installed(name)
-
-
-@functools.cache
-def _is_installed(package: str) -> bool:
-    if package in sys.stdlib_module_names or package in ("keras_demon", "model_zoo"):
-        return True
-    return str(getattr(sys.modules.get(package), "__file__", "")).startswith(_LIBRARY_FOLDERS)
+    return name == package if package else name in _LIBRARIES
 
 
 def _is_transparent(kind: type) -> bool:

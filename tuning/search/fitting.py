@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +44,11 @@ class Fitter:
 
     Args:
         arguments: Those of `keras.Model.fit`, by name, but `epochs`, `callbacks` and `verbose`.
-        one_device: False under a distribution strategy, where `fit` trains each model anew.
     """
 
-    def __init__(self, arguments: dict[str, Any], one_device: bool) -> None:
-        self._arguments, self._one_device = _with_length(arguments), one_device
-        self._arrays = _as_arrays(arguments) if one_device else None
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = _with_length(arguments)
+        self._arrays = _as_arrays(arguments)
         self._on_device: Any = None
         self._programs: Programs[_Program] = Programs()
 
@@ -63,23 +62,20 @@ class Fitter:
         callbacks: list[keras.callbacks.Callback],
     ) -> tuple[keras.Model, History]:
         """Train what `build` made. Returns the model that holds the result, perhaps another one."""
-        ordinary = (
-            self._one_device
-            and not model.run_eagerly
-            and all(getattr(type(model), name) is getattr(keras.Model, name) for name in _STEPS)
-        )
+        ordinary = _is_ordinary(model)
         share = ordinary and all(map(_leaves_model_alone, callbacks))
-        if not is_built(model) and self._arrays:
+        if ordinary and self._arrays and not is_built(model):
             self._build_layers(model)
             fingerprint = Fingerprint(model)
         share = share and is_built(model) and fingerprint.program is not None
         self._programs.note_garbage(model)
-        known = self._reuse(model, fingerprint) if share else None
+        key = _program_key(model, fingerprint) if share else None
+        known = self._reuse(key, model, fingerprint) if share else None
         program = known or _Program(model, fingerprint, build)
         if share and not known:
             model.optimizer.build(model.trainable_variables)
             program.fresh_optimizer = Snapshot.take(model.optimizer.variables)
-        keras.utils.set_random_seed(seed)
+        (hooks.seed_keras if known else keras.utils.set_random_seed)(seed)
         if ordinary and self._arrays and not any(map(_needs_batches, callbacks)):
             history = self._run_loop(program, epochs, seed, callbacks)
         else:
@@ -91,12 +87,14 @@ class Fitter:
                 callbacks,
             )
         if share and not known and not hooks.used_global_stream():
-            self._programs.add(fingerprint.program, program, model)
+            self._programs.add(key, program, model)
         return program.model, history
 
-    def _reuse(self, model: keras.Model, fingerprint: Fingerprint) -> _Program | None:
+    def _reuse(
+        self, key: Hashable, model: keras.Model, fingerprint: Fingerprint
+    ) -> _Program | None:
         """The program for this model, if there is one, set to the model's initial state."""
-        program = self._programs.get(fingerprint.program)
+        program = self._programs.get(key)
         if program is None or program.model is model or program.fresh_optimizer is None:
             return None
         held = program.fingerprint
@@ -273,6 +271,24 @@ def _count(arrays: Any, name: str) -> int:
     if len(sizes) != 1 or sizes == [0]:
         raise UsageError(f"The arrays in {name} must have one length, above 0; got {sizes}.")
     return sizes[0]
+
+
+def _program_key(model: keras.Model, fingerprint: Fingerprint) -> Hashable:
+    """On JAX, a variable that neither the model nor its optimizer tracks is a constant too."""
+    tracked = set(map(id, (*model.variables, *model.optimizer.variables)))
+    strays = [variable for variable in fingerprint.variables if id(variable) not in tracked]
+    return fingerprint.program, storage.digest_arrays(Snapshot.take(strays).values)
+
+
+def _is_ordinary(model: keras.Model) -> bool:
+    """Whether it trains on one device, compiled, with Keras's own steps."""
+    strategy = getattr(model, "distribute_strategy", None)
+    return (
+        not model.run_eagerly
+        and (strategy is None or type(strategy).__name__ == "_DefaultDistributionStrategy")
+        and keras.distribution.distribution() is None
+        and all(getattr(type(model), name) is getattr(keras.Model, name) for name in _STEPS)
+    )
 
 
 def is_built(model: keras.Model) -> bool:

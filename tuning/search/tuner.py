@@ -84,6 +84,8 @@ class Tuner(Search):
             )
         self._request: _Request | None = None
         self._verbose = True
+        draws = Fingerprint([type(self.hypermodel), vars(self.hypermodel)]).is_random
+        self._set_seed = keras.utils.set_random_seed if draws else hooks.seed_keras
         self._identity = self._identify_search()
         self.books.on_end = self._report
         # So that `get_best_models` works in a new process, without a search.
@@ -175,7 +177,7 @@ class Tuner(Search):
             raise UsageError(f"epochs must be a whole number, at least 1; got {epochs!r}.")
         steering = [callback for callback in callbacks if isinstance(callback, _STEERING)]
         described = {**keywords, "": [positional, steering, str(self.books.objective)]}
-        fitter = None if own_fit else fitting.Fitter(keywords, self.distribution_strategy is None)
+        fitter = None if own_fit else fitting.Fitter(keywords)
         return _Request(
             positional, keywords, epochs, callbacks, fitting.describe_arguments(described), fitter
         )
@@ -223,7 +225,7 @@ class Tuner(Search):
 
     def _build(self, hp: keras_tuner.HyperParameters, seed: int) -> keras.Model:
         hooks.restart_names()
-        keras.utils.set_random_seed(seed)
+        self._set_seed(seed)
         model = self._build_hypermodel(hp)
         if not isinstance(model, keras.Model):
             raise UsageError(f"`build` must return a compiled Keras model; got {model!r}.")

@@ -1,0 +1,262 @@
+"""Searches beside a plain keras-tuner GridSearch script, on the same data and trials.
+
+    python -m benchmarks.search grid --data-dir DIR   # Table 6 on mnist-vae
+    python -m benchmarks.search short                 # 50 short trials of a small model
+    python -m benchmarks.search memory                # over 500 trials
+    python -m benchmarks.search bookkeeping           # over 5,000 trials
+
+The plain script uses stock optimizers. It runs with `compile`'s defaults, and again with the
+`jit_compile` and `steps_per_execution` that were fastest in a rehearsal, which is not timed.
+"""
+
+import argparse
+import contextlib
+import functools
+import gc
+import io
+import itertools
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import keras_tuner
+import numpy as np
+import psutil
+
+import keras_demon
+import model_zoo
+import tuning
+from tuning import grids, results, tune
+from tuning.search import oracles
+
+RATE, MOMENTUM = 1e-3, 0.9
+STEPS_AT = [[0.5, 0.75], [0.25, 0.5, 0.75], [0.33, 0.66], [0.1, 0.25, 0.5, 0.75]]
+TABLE_6 = f"""
+problem = "mnist-vae"
+optimizer = "sgdm"
+learning_rate = {RATE}
+momentum = {MOMENTUM}
+sweep = [
+    {{ schedule = ["constant", {{ name = "plateau", patience = 5, factor = 0.1 }}] }},
+    {{ schedule = {{ name = "step", at = {STEPS_AT}, factor = 0.1 }} }},
+    {{ schedule = {{ name = "smooth", stairs = ["epochs", 10], factor = [0.01, 0.001] }} }},
+    {{ optimizer = "demon-sgd", delay = [0.0, 0.5, 0.75] }},
+]
+"""
+SHORT_RATES = [float(rate) for rate in np.geomspace(1e-3, 0.1, 10).round(5)]
+SHORT_MOMENTA = [0.5, 0.8, 0.9, 0.95, 0.97]
+
+
+def timed(search: Callable[[Path], Any]) -> tuple[float, Any]:
+    keras.backend.clear_session()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        began = time.perf_counter()
+        found = search(Path(folder))
+        return time.perf_counter() - began, found
+
+
+def plain_search(
+    hypermodel: Any, fit: dict[str, Any], folder: Path, trials: int | None = None
+) -> float:
+    tuner = keras_tuner.GridSearch(hypermodel, "val_loss", trials, directory=folder)
+    tuner.search(**fit, verbose=0)
+    assert all(trial.status == "COMPLETED" for trial in tuner.oracle.trials.values())
+    return float(tuner.oracle.get_best_trials()[0].score)
+
+
+def best_options(rehearse: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
+    jit = [False, True] if keras.backend.backend() == "tensorflow" else ["auto"]
+    options = [{"jit_compile": j, "steps_per_execution": n} for j in jit for n in (1, 32)]
+    return min(options, key=rehearse)
+
+
+def report(ours: tuple[float, Any], plain: dict[str, tuple[float, Any]]) -> None:
+    print(f"backend: {keras.backend.backend()}")
+    print(f"ours: {ours[0]:.1f} s, best validation loss {ours[1]:.4f}")
+    for name, (seconds, loss) in plain.items():
+        print(f"{name}: {seconds:.1f} s, best {loss:.4f}; ours is {seconds / ours[0]:.2f}x as fast")
+
+
+def stock_optimizer(settings: dict[str, Any], epochs: int, steps: int) -> Any:
+    """Keras has no momentum schedule, so plain momentum, which costs no more, stands for Demon."""
+    schedule, schedules, rate = settings.get("schedule", {}), keras.optimizers.schedules, RATE
+    if schedule.get("name") == "step":
+        rates = [RATE * 0.1**drops for drops in range(len(schedule["at"]) + 1)]
+        rate = schedules.PiecewiseConstantDecay(
+            [at * epochs * steps for at in schedule["at"]], rates
+        )
+    elif schedule.get("name") == "smooth":
+        stairs = epochs if schedule["stairs"] == "epochs" else schedule["stairs"]
+        factor = schedule["factor"] ** (1 / stairs)
+        rate = schedules.ExponentialDecay(RATE, epochs * steps / stairs, factor, staircase=True)
+    return keras.optimizers.SGD(rate, MOMENTUM)
+
+
+def grid(arguments: argparse.Namespace) -> None:
+    problem, epochs = model_zoo.get("mnist-vae"), arguments.epochs
+    splits = problem.load(arguments.data_dir, holdout=True, limit=arguments.limit)
+    steps = len(splits.train[0]) // problem.batch_size
+    fit = dict(zip("xy", splits.train, strict=True), batch_size=problem.batch_size)
+    fit["validation_data"] = splits.validation
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "table-6.toml").write_text(TABLE_6)
+        table_6 = grids.read(Path(folder, "table-6.toml")).override(epochs, None)
+    trials = [json.dumps(settings) for settings, _ in table_6.configurations()]
+
+    class Plain(keras_tuner.HyperModel):
+        def __init__(self, options: dict[str, Any]) -> None:
+            super().__init__()
+            self.options = {"jit_compile": "auto", **options}
+
+        def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
+            optimizer = stock_optimizer(json.loads(hp.Choice("trial", trials)), epochs, steps)
+            return problem.build(optimizer, splits, **self.options)
+
+        def fit(self, hp: Any, model: keras.Model, callbacks: list[Any], **fit: Any) -> Any:
+            if "plateau" in hp["trial"]:
+                callbacks.append(keras.callbacks.ReduceLROnPlateau(patience=5))
+            return model.fit(callbacks=callbacks, **fit)
+
+    def rehearse(options: dict[str, Any]) -> float:
+        """A trial's time, from its first epoch and its second."""
+        model = Plain(options).build(keras_tuner.HyperParameters())
+        first, second = (timed(lambda _: model.fit(**fit, verbose=0))[0] for _ in range(2))
+        return float(first + (epochs - 1) * second)
+
+    def ours(folder: Path) -> float | None:
+        found = tune.tune(
+            table_6, folder, tune.Options(limit=arguments.limit, data_dir=arguments.data_dir)
+        )
+        assert found and all(run.status == results.COMPLETED for run in found.runs)
+        return found.configurations()[0].mean("validation")
+
+    best = best_options(rehearse)
+    print(f"{len(trials)} trials of {epochs} epochs of {steps} steps")
+    report(
+        timed(ours),
+        {
+            name: timed(functools.partial(plain_search, Plain(options), fit | {"epochs": epochs}))
+            for name, options in (("plain", {}), (f"plain with {best}", best))
+        },
+    )
+
+
+def small_model(optimizer: Any, **options: Any) -> keras.Model:
+    hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((20,)), *hidden, keras.layers.Dense(5)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"], **options)
+    return model
+
+
+def small_fit(size: int = 2500) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(size, 20)).astype("float32")
+    y = (np.tanh(x @ rng.normal(size=(20, 5))) + rng.normal(size=(size, 5)) / 4).argmax(axis=1)
+    return {"x": x, "y": y, "epochs": 3, "batch_size": 32, "validation_split": 0.2}
+
+
+def short(arguments: argparse.Namespace) -> None:
+    def plain(options: dict[str, Any], folder: Path, trials: int | None = None) -> float:
+        def build(hp: keras_tuner.HyperParameters) -> keras.Model:
+            rate, momentum = hp.Choice("rate", SHORT_RATES), hp.Choice("momentum", SHORT_MOMENTA)
+            return small_model(keras.optimizers.SGD(rate, momentum), **options)
+
+        return plain_search(build, small_fit(), folder, trials)
+
+    def ours(folder: Path) -> float:
+        def build(hp: keras_tuner.HyperParameters) -> keras.Model:
+            space = {"learning_rate": SHORT_RATES, "momentum": SHORT_MOMENTA}
+            return small_model(tuning.demon_space(hp, "demon-sgd", **space))
+
+        tuner = tuning.Tuner(build, directory=folder)
+        tuner.search(**small_fit(), verbose=0)
+        assert len(results.read(tuner.folder).runs) == 50
+        return float(tuner.oracle.get_best_trials()[0].score)
+
+    best = best_options(lambda options: timed(functools.partial(plain, options, trials=2))[0])
+    print("50 trials of 3 epochs of 63 steps")
+    report(
+        timed(ours),
+        {
+            name: timed(functools.partial(plain, options))
+            for name, options in (("plain", {}), (f"plain with {best}", best))
+        },
+    )
+
+
+def memory(arguments: argparse.Namespace) -> None:
+    """With `--recompile`, each trial also has its own dropout rate, and so its own program."""
+    counter = itertools.count(1)
+
+    class Watched(tuning.Tuner):
+        def on_trial_end(self, trial: Any) -> None:
+            super().on_trial_end(trial)
+            if (count := next(counter)) % (arguments.trials // 5) == 0:
+                gc.collect()
+                print(f"after {count} trials: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
+
+    def build(hp: keras_tuner.HyperParameters) -> keras.Model:
+        share = hp.Int("trial", 1, arguments.trials) / (2 * arguments.trials)
+        dropout = keras.layers.Dropout(share if arguments.recompile else 0.1)
+        model = keras.Sequential(
+            [keras.Input((20,)), keras.layers.Dense(64), dropout, keras.layers.Dense(1)]
+        )
+        model.compile(keras_demon.DemonSGD(share / 100), "mse")
+        return model
+
+    with tempfile.TemporaryDirectory() as folder:
+        Watched(build, directory=folder).search(**small_fit(80), verbose=0)
+
+
+def bookkeeping(arguments: argparse.Namespace) -> None:
+    """A whole search but the training: the oracle, its journal and a result file for each trial."""
+    ends = []
+
+    class Untrained(tuning.Tuner):
+        def run_trial(self, trial: Any) -> dict[str, float]:
+            score, key = float(trial.hyperparameters["trial"]), trial.trial_id
+            common: dict[str, Any] = {
+                "test": None,
+                "metric": "val_loss",
+                "maximize": False,
+                "seed": 0,
+            }
+            run = results.Run(
+                status="completed", validation=score, settings={"trial": score}, curves={}, **common
+            )
+            results.write_run(results.run_path(self.folder, key), run)
+            trial.hyperparameters.values[oracles.RUNS] = key
+            ends.append(time.perf_counter())
+            return {"val_loss": score}
+
+    with tempfile.TemporaryDirectory() as folder:
+        Untrained(lambda hp: hp.Int("trial", 0, 5000), directory=folder).search(
+            **small_fit(80), verbose=0
+        )
+    for start in (0, 2000, 4500):
+        each = (ends[start + 500] - ends[start]) / 500
+        print(f"trials {start} to {start + 500}: {1e3 * each:.2f} ms each")
+
+
+def main() -> None:
+    benchmarks = {each.__name__: each for each in (grid, short, memory, bookkeeping)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--data-dir", type=Path, help="grid: where MNIST is")
+    parser.add_argument("--epochs", type=int, default=5, help="grid: the length of a run")
+    parser.add_argument("--limit", type=int, help="grid: use only so many examples")
+    parser.add_argument("--trials", type=int, default=500, help="memory: how many")
+    parser.add_argument("--recompile", action="store_true", help="memory: share no program")
+    arguments = parser.parse_args()
+    benchmarks[arguments.benchmark](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -170,7 +170,11 @@ class Optimizer(keras.optimizers.Optimizer):
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
-        self.backend.call_untouched(functools.partial(self._apply, grads, trainable_variables))
+        try:
+            self.backend.call_untouched(functools.partial(self._apply, grads, trainable_variables))
+        except Exception:
+            keras_hooks.keep_model_usable()
+            raise
 
     def _apply(self, grads: Sequence[Tensor], weights: Sequence[Variable] | None) -> None:
         if len(grads) == 0:

@@ -109,18 +109,19 @@ def learning_rate_source(stock_optimizer: Any) -> Any:
     return _private(stock_optimizer, "_learning_rate")
 
 
-def return_state_to_model() -> None:
-    """Before an error leaves the first step of JAX's `fit`, give the model its values back.
+def keep_model_usable() -> None:
+    """Before an error leaves the first step of `fit`, let the user call `fit` again.
 
-    `fit` empties the variables while it trains, and refills them only from a finished step.
+    On JAX, `fit` empties the model's variables and refills them only from a finished step. On
+    TensorFlow, a function whose first trace failed refuses to create the remaining variables.
     """
     parts = ("trainable", "non_trainable", "optimizer", "metrics")
     for frame, _ in traceback.walk_stack(None):
         model, state = frame.f_locals.get("self"), frame.f_locals.get("state")
-        if frame.f_code.co_name == "fit" and isinstance(model, keras.Model) and state:
-            model._jax_state = {
-                f"{part}_variables": x for part, x in zip(parts, state, strict=True)
-            }
+        if frame.f_code.co_name == "fit" and isinstance(model, keras.Model):
+            model.train_function = None
+            if hasattr(model, "_jax_state_synced") and state:
+                model._jax_state = {f"{p}_variables": x for p, x in zip(parts, state, strict=True)}
 
 
 def can_write_in_place(weight: Variable) -> bool:

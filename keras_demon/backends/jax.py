@@ -63,13 +63,6 @@ class JaxBackend(Backend):
 
         return run
 
-    def call_untouched(self, function: Callable[[], None]) -> None:
-        try:
-            function()
-        except Exception:
-            keras_hooks.return_state_to_model()
-            raise
-
     def as_gradient(self, gradient: Any, shape: Shape) -> Tensor | None:
         if not isinstance(gradient, jax.Array):
             gradient = ops.convert_to_tensor(gradient, sparse=False)

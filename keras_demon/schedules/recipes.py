@@ -87,8 +87,10 @@ def _exponential(
     return Exponential(initial, initial * factor if final is None else final, delay)
 
 
-def _effective_rate(rate: float, momentum: float = 0.9, delay: float = 0.0) -> Schedule:
-    return EffectiveRate(rate, Demon(momentum, delay=delay))
+def _effective_rate(
+    rate: float, momentum: float = 0.9, final: float = 0.0, delay: float = 0.0
+) -> Schedule:
+    return EffectiveRate(rate, Demon(momentum, final, delay))
 
 
 _BY_NAME: dict[str, Callable[..., Part]] = {

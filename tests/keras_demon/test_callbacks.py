@@ -110,7 +110,7 @@ def test_a_data_set_of_unknown_length_shows_the_fix():
 
 
 def test_a_fit_without_a_horizon_fails_and_leaves_the_model_usable():
-    model = compiled(keras_demon.DemonAdam())
+    model = compiled(keras_demon.DemonAdam(use_ema=True), metrics=["mae"])
     with pytest.raises(ValueError, match=r"FitHorizon\(\)"):
         fit(model)
     assert_close(model.get_weights(), small_model().get_weights(), tolerance=0)

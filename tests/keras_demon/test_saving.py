@@ -155,4 +155,5 @@ def test_a_trained_model_exports(tmp_path):
 
     model, x = trained(), np.zeros((1, 2), "int32")
     model.export(tmp_path / "exported", verbose=False)
-    assert_close([tf.saved_model.load(str(tmp_path / "exported")).serve(x)], [model(x)])
+    exported = tf.saved_model.load(str(tmp_path / "exported"))
+    assert_close([exported.serve(x)], [model(x)])

@@ -68,17 +68,21 @@ def plain_search(
     return float(tuner.oracle.get_best_trials()[0].score)
 
 
-def best_options(rehearse: Callable[[dict[str, Any]], float]) -> dict[str, Any]:
+def compare(
+    ours: Callable[[Path], Any],
+    plain: Callable[[dict[str, Any], Path], float],
+    rehearse: Callable[[dict[str, Any]], float],
+    against: list[str],
+) -> None:
     jit = [False, True] if keras.backend.backend() == "tensorflow" else ["auto"]
-    options = [{"jit_compile": j, "steps_per_execution": n} for j in jit for n in (1, 32)]
-    return min(options, key=rehearse)
-
-
-def report(ours: tuple[float, Any], plain: dict[str, tuple[float, Any]]) -> None:
-    print(f"backend: {keras.backend.backend()}")
-    print(f"ours: {ours[0]:.1f} s, best validation loss {ours[1]:.4f}")
-    for name, (seconds, loss) in plain.items():
-        print(f"{name}: {seconds:.1f} s, best {loss:.4f}; ours is {seconds / ours[0]:.2f}x as fast")
+    candidates = [{"jit_compile": j, "steps_per_execution": n} for j in jit for n in (1, 32)]
+    own_seconds, loss = timed(ours)
+    print(f"ours, on {keras.backend.backend()}: {own_seconds:.1f} s, best loss {loss:.4f}")
+    for name in against:
+        options = min(candidates, key=rehearse) if name == "best" else {}
+        seconds, loss = timed(functools.partial(plain, options))
+        print(f"plain with {options or 'defaults'}: {seconds:.1f} s, best loss {loss:.4f}")
+        print(f"  ours is {seconds / own_seconds:.2f}x as fast")
 
 
 def stock_optimizer(settings: dict[str, Any], epochs: int, steps: int) -> Any:
@@ -124,8 +128,12 @@ def grid(arguments: argparse.Namespace) -> None:
     def rehearse(options: dict[str, Any]) -> float:
         """A trial's time, from its first epoch and its second."""
         model = Plain(options).build(keras_tuner.HyperParameters())
-        first, second = (timed(lambda _: model.fit(**fit, verbose=0))[0] for _ in range(2))
-        return float(first + (epochs - 1) * second)
+        ends = [time.perf_counter()]
+        mark = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: ends.append(time.perf_counter())
+        )
+        model.fit(**fit, epochs=2, callbacks=[mark], verbose=0)
+        return float(np.diff(ends) @ [1, epochs - 1])
 
     def ours(folder: Path) -> float | None:
         found = tune.tune(
@@ -134,15 +142,11 @@ def grid(arguments: argparse.Namespace) -> None:
         assert found and all(run.status == results.COMPLETED for run in found.runs)
         return found.configurations()[0].mean("validation")
 
-    best = best_options(rehearse)
+    def plain(options: dict[str, Any], folder: Path) -> float:
+        return plain_search(Plain(options), fit | {"epochs": epochs}, folder)
+
     print(f"{len(trials)} trials of {epochs} epochs of {steps} steps")
-    report(
-        timed(ours),
-        {
-            name: timed(functools.partial(plain_search, Plain(options), fit | {"epochs": epochs}))
-            for name, options in (("plain", {}), (f"plain with {best}", best))
-        },
-    )
+    compare(ours, plain, rehearse, arguments.against)
 
 
 def small_model(optimizer: Any, **options: Any) -> keras.Model:
@@ -178,15 +182,11 @@ def short(arguments: argparse.Namespace) -> None:
         assert len(results.read(tuner.folder).runs) == 50
         return float(tuner.oracle.get_best_trials()[0].score)
 
-    best = best_options(lambda options: timed(functools.partial(plain, options, trials=2))[0])
+    def rehearse(options: dict[str, Any]) -> float:
+        return timed(functools.partial(plain, options, trials=2))[0]
+
     print("50 trials of 3 epochs of 63 steps")
-    report(
-        timed(ours),
-        {
-            name: timed(functools.partial(plain, options))
-            for name, options in (("plain", {}), (f"plain with {best}", best))
-        },
-    )
+    compare(ours, plain, rehearse, arguments.against)
 
 
 def memory(arguments: argparse.Namespace) -> None:
@@ -249,6 +249,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("benchmark", choices=benchmarks)
+    plain = ["defaults", "best"]
+    parser.add_argument("--against", nargs="+", choices=plain, default=plain, help="plain scripts")
     parser.add_argument("--data-dir", type=Path, help="grid: where MNIST is")
     parser.add_argument("--epochs", type=int, default=5, help="grid: the length of a run")
     parser.add_argument("--limit", type=int, help="grid: use only so many examples")

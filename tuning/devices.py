@@ -91,7 +91,9 @@ def _tensorflow(wanted: int | None) -> Devices:
         chosen = _first(wanted, tf.config.list_logical_devices("GPU" if gpus else "CPU"))
         if len(chosen) == 1:
             return Devices()
-        strategy = tf.distribute.MirroredStrategy(chosen)
+        # Collectives gain nothing on one CPU, and fix their group's size for the whole process.
+        reduction = None if gpus else tf.distribute.ReductionToOneDevice()
+        strategy = tf.distribute.MirroredStrategy(chosen, reduction)
         kind = "GPUs" if gpus else "logical CPU devices"
     count = strategy.num_replicas_in_sync
     return Devices(

@@ -39,7 +39,7 @@ def test_a_trial_equals_the_same_run_alone(command, grid_file, toy, tmp_path, mo
     steps, compiled = [], []
     run_steps, compile_ = Loop._run, runner.Runner._compile
     monkeypatch.setattr(
-        Loop, "_run", lambda s, o, a, b: [steps.append(b - a), run_steps(s, o, a, b)]
+        Loop, "_run", lambda *a: [steps.append(a[3] - a[2]), run_steps(*a)]
     )
     monkeypatch.setattr(runner.Runner, "_compile", lambda *a: [compiled.append(a), compile_(*a)][1])
     assert command("tune", grid_file(TABLE_6), "--seeds", 2, "--out", tmp_path / "grid").code == 0

@@ -21,6 +21,8 @@ SCRIPT = Path(__file__).with_name("user_search.py")
 rng = np.random.default_rng(0)
 X = rng.normal(size=(80, 4)).astype("float32")
 Y = X[:, :1] - 2 * X[:, 1:2]
+# Unseeded on torch, dropout draws from a stream that `fit` and our loop seed differently.
+DROPOUT_SEED = 1 if keras.backend.backend() == "torch" else None
 FIT = {"epochs": 2, "batch_size": 16, "validation_split": 0.2, "verbose": 0}
 
 
@@ -71,7 +73,7 @@ def by_stock_fit(build, run, steps, *data, **fit):
 @pytest.mark.every_backend
 def test_trials_share_programs_and_equal_plain_fits(make, trained):
     def build(hp):
-        dropout = keras.layers.Dropout(hp.Choice("dropout", [0.1, 0.5]))
+        dropout = keras.layers.Dropout(hp.Choice("dropout", [0.1, 0.5]), seed=DROPOUT_SEED)
         return network(tuning.demon_space(hp, learning_rate=[1e-3, 1e-2], momentum=0.9), dropout)
 
     tuner = make(build, objective="val_mae", executions_per_trial=2)

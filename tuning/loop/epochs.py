@@ -12,8 +12,9 @@ import numpy as np
 
 from tuning.loop import hooks
 
-# Takes a step on each row of a matrix of example indices.
-Steps = Callable[[np.ndarray], None]
+# Takes a step on each row of a matrix of example indices. The number, which rises by one with
+# each step, tells the first of them from every other step of every seed.
+Steps = Callable[[np.ndarray, int], None]
 
 # How long the device works between two looks at the loss, the progress bar and Ctrl-C.
 _BURST_SECONDS = 0.25
@@ -111,7 +112,7 @@ class Loop:
                 stop = min(
                     [end, history.step + self._burst, *(p for p in pauses if p > history.step)]
                 )
-                self._run(order, history.step - start, stop - start)
+                self._run(order, history.step - start, stop - start, (seed << 31) + history.step)
                 history.step, history.seconds = stop, time.perf_counter() - began
                 history.diverged = not math.isfinite(self._logs()["loss"])
                 if stop < end and not history.diverged:
@@ -141,14 +142,14 @@ class Loop:
         order = np.arange(self._size, dtype="int32")
         return np.random.default_rng([seed, epoch]).permutation(order) if self._shuffle else order
 
-    def _run(self, order: np.ndarray, first: int, stop: int) -> None:
+    def _run(self, order: np.ndarray, first: int, stop: int, serial: int = 0) -> None:
         began = time.perf_counter()
         indices = order[first * self._batch_size : stop * self._batch_size]
         whole, short = np.split(indices, [len(indices) - len(indices) % self._batch_size])
         if len(whole):
-            self._steps(whole.reshape(-1, self._batch_size))
+            self._steps(whole.reshape(-1, self._batch_size), serial)
         if len(short):
-            self._steps(short[None])
+            self._steps(short[None], serial + len(whole) // self._batch_size)
         pace = (stop - first) / (time.perf_counter() - began)
         self._burst = self._fixed_burst or math.ceil(pace * _BURST_SECONDS)
 

@@ -42,8 +42,8 @@ class MirroredSteps:
         self._mean_statistics = self._mean(lambda: [v.value + 0 for v in _statistics(self._copy)])
         self._mean_place = self._mean(tf.identity)
 
-    def __call__(self, batches: np.ndarray) -> None:
-        self._check_agreement(batches)
+    def __call__(self, batches: np.ndarray, serial: int) -> None:
+        self._check_agreement(serial)
         for own, mirrored in self._pairs:
             mirrored.assign(own.value)
         if self._seen % len(tf.nest.flatten(self._data)[0]) == 0:
@@ -85,8 +85,8 @@ class MirroredSteps:
         model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
         return loss
 
-    def _check_agreement(self, batches: np.ndarray) -> None:
-        place = np.array([int(self._model.optimizer.iterations), batches.sum()], "float64")
+    def _check_agreement(self, serial: int) -> None:
+        place = np.array(divmod(serial, 1 << 31), "float64")
         if not np.allclose(self._mean_place(tf.constant(place)), place, rtol=1e-12):
             raise UsageError(
                 "The workers are not at the same point of the same run. Give each the same "

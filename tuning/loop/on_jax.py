@@ -35,7 +35,7 @@ def steps(
 
     # Dispatch is asynchronous, so Python stays ahead of the device. Inside an XLA loop,
     # convolutions would be some 20 times slower on a CPU.
-    def run(batches: np.ndarray) -> None:
+    def run(batches: np.ndarray, serial: int) -> None:
         state = [[variable.value for variable in group] for group in groups]
         if devices:
             state = jax.device_put(state, everywhere)

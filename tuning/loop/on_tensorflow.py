@@ -31,7 +31,7 @@ def steps(model: keras.Model, data: Any, batch_size: int, training: bool) -> Ste
     specs = tf.nest.map_structure(tf.type_spec_from_value, data)
     program = tf.function(loop, [specs, tf.TensorSpec([None, width], tf.int32)], autograph=False)
 
-    def run(batches: np.ndarray) -> None:
+    def run(batches: np.ndarray, serial: int) -> None:
         program(data, batches)
 
     return run

@@ -114,6 +114,12 @@ class Problem:
 
         state.clear_carried(model)
 
+    def epoch_callback(self) -> keras.callbacks.Callback:
+        """A callback for `fit` that does what `start_epoch` does."""
+        from model_zoo import state
+
+        return state.ClearCarried()
+
     def evaluate(self, model: keras.Model, split: Split | None) -> float:
         """The metric on a split. It is repeatable, and changes nothing in the model."""
         if split is None:

@@ -25,6 +25,11 @@ def clear_carried(model: keras.Model) -> None:
         variable.assign(ops.zeros(variable.shape, variable.dtype))
 
 
+class ClearCarried(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        clear_carried(self.model)
+
+
 class Rehearsal:
     """Runs `function(model, *arrays)`, compiled once per model, on a private copy of its state.
 

@@ -22,14 +22,17 @@ PUBLISHED = {
     "cifar10-ncsn": 30_117_635,
     "cifar10-vgg-bn": 14_991_946,
 }
-# Made of the same layers as another problem.
-RELATIVES = {
+# Left to the slow run: these are made of the same layers as another problem.
+SLOW = {
+    "cifar100-vgg16",
     "tinyimagenet-resnet56",
     "cifar10-vgg-bn",
     "stl10-wrn16-8",
     "ptb-lstm",
     "generative-parser",
 }
+if keras.config.backend() == "jax":
+    SLOW.add("cifar10-ncsn")  # It takes half a minute to compile.
 
 
 def trainable(model):
@@ -75,7 +78,7 @@ def test_parameter_counts_that_depend_on_the_data(name, real):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in RELATIVES else [])
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
         for name in model_zoo.names()
     ],
 )

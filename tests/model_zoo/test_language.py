@@ -64,6 +64,8 @@ def test_fit_carries_state_until_it_is_cleared(loss, divisor):
     assert epoch() != expected
     model_zoo.get("ptb-lstm").start_epoch(model)
     assert epoch() == expected
+    options = {"shuffle": False, "callbacks": [model_zoo.get("ptb-lstm").epoch_callback()]}
+    assert model.fit(*SPLIT, STREAMS, 2, verbose=0, **options).history["loss"] == [expected] * 2
 
 
 def test_replicas_carry_their_own_streams():

@@ -196,7 +196,7 @@ def memory(arguments: argparse.Namespace) -> None:
     class Watched(tuning.Tuner):
         def on_trial_end(self, trial: Any) -> None:
             super().on_trial_end(trial)
-            if (count := next(counter)) % (arguments.trials // 5) == 0:
+            if (count := next(counter)) % max(arguments.trials // 5, 1) == 0:
                 gc.collect()
                 print(f"after {count} trials: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
 

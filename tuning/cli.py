@@ -158,6 +158,27 @@ def tune(
         tune.tune(chosen, out, options)
 
 
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="From `train`, `tune` or a Tuner.")],
+) -> None:
+    """Write DIR/report.html, also for a search that is still running."""
+    from tuning import display, report
+
+    display.say(f"Report: {report.write(folder)}")
+
+
+@app.command()
+def study(
+    name: Annotated[str, Argument(metavar="convergence|regression|counterexample")],
+    out: Annotated[Path, Option(file_okay=False, help="The folder to write.")],
+) -> None:
+    """Check one of the papers' theoretical claims, and draw a figure."""
+    from tuning import studies
+
+    studies.run(name, out)
+
+
 def _list(rows: list[dict[str, Any]], as_json: bool, columns: tuple[str, ...]) -> None:
     if as_json:
         print(json.dumps(rows, indent=1))

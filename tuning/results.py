@@ -18,7 +18,7 @@ from tuning.errors import UsageError
 
 FORMAT = 1
 COMPLETED, DIVERGED = "completed", "diverged"
-RESULT, SEARCH, TABLE = "result.json", "search.json", "trials.csv"
+REQUEST, RESULT, SEARCH, TABLE = "run.json", "result.json", "search.json", "trials.csv"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,11 +168,11 @@ class Table:
 
     def _append(self, path: Path, rows: list[list[Any]]) -> None:
         with path.open("a", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([map(_cell, row) for row in rows])
+            csv.writer(file).writerows([map(cell, row) for row in rows])
 
 
-def _cell(value: Any) -> str:
-    # A spreadsheet would run such text as a formula.
+def cell(value: Any) -> str:
+    """A value for a CSV file. Text that a spreadsheet would run as a formula is marked as text."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"
     return show(value)

@@ -108,6 +108,7 @@ class Runner:
             seed,
             history=history,
             measure=measure,
+            vital=self._scored,
             callbacks=callbacks,
             pauses=forks,
         ):

@@ -14,12 +14,7 @@ if TYPE_CHECKING:
     from tuning.loop import History
     from tuning.runner import Runner
 
-REQUEST, CHECKPOINT, MODEL, WEIGHTS = (
-    "run.json",
-    "checkpoint.npz",
-    "model.keras",
-    "model.weights.h5",
-)
+CHECKPOINT, MODEL, WEIGHTS = "checkpoint.npz", "model.keras", "model.weights.h5"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +63,7 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
             return run
         if writes:
             storage.remove_partial_files(out)
-            results.write_document(out / REQUEST, {"request": request})
+            results.write_document(out / results.REQUEST, {"request": request})
         _announce(chosen | defaults, sources, runner, used, resuming=(out / CHECKPOINT).exists())
         checkpoint = Checkpoint(out / CHECKPOINT, seconds=0 if writes else float("inf"))
         with display.progress() as bar:
@@ -94,8 +89,8 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
 
 
 def _check_folder(out: Path, request: dict[str, Any]) -> None:
-    if (out / REQUEST).exists():
-        earlier = results.read_document(out / REQUEST)["request"]
+    if (out / results.REQUEST).exists():
+        earlier = results.read_document(out / results.REQUEST)["request"]
         keys = [key for key in earlier | request if key != "data" or key in request]
         changes = [
             f"{key} was {results.show(earlier.get(key)) or 'unset'}, "

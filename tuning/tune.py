@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import model_zoo
-from tuning import beginnings, display, results, storage, train, winners
+from tuning import beginnings, display, results, storage, winners
 from tuning.errors import UsageError
 from tuning.grids import Grid
 from tuning.settings import Settings
@@ -38,7 +38,7 @@ class Options:
 def tune(grid: Grid, out: Path, options: Options) -> results.Results | None:
     """Run what `out` still lacks of the grid. A worker returns None."""
     plan = _Plan(grid, options)
-    if (out / train.REQUEST).exists() or (out / results.RESULT).exists():
+    if (out / results.REQUEST).exists() or (out / results.RESULT).exists():
         raise UsageError(f"{out} holds a run of `train`. Choose another --out.")
     if (out / results.SEARCH).exists():
         results.read_document(out / results.SEARCH)
@@ -168,7 +168,10 @@ class _Search:
 
         tuner = PlanTuner(self._out, self._pending, self._do, self._done)
         if tuner.role == "worker":
-            tuner.run_trials()
+            # With nothing left to do, there is no chief to wait for.
+            jobs = itertools.chain(*self._grid_jobs())
+            if self._plan.options.rerun_best or not all(self._path(job).exists() for job in jobs):
+                tuner.run_trials()
             return None
         with storage.locked(self._out), self._bar:
             display.say(self._plan.summary())
@@ -193,15 +196,18 @@ class _Search:
     def _path(self, job: "Job") -> Path:
         return results.run_path(self._out, job.key)
 
-    def _pending(self) -> "list[list[Job]]":
-        """Record what the search consists of, and return what of that is still to do."""
-        plan = self._plan
-        groups = [
+    def _grid_jobs(self) -> "list[list[Job]]":
+        """Seed by seed, so that a search cut short has covered the grid."""
+        return [
             [self._job(settings, seed) for settings in group]
-            for part in plan.parts
-            for seed in range(plan.grid.seeds)
+            for part in self._plan.parts
+            for seed in range(self._plan.grid.seeds)
             for group in part
         ]
+
+    def _pending(self) -> "list[list[Job]]":
+        """Record what the search consists of, and return what of that is still to do."""
+        plan, groups = self._plan, self._grid_jobs()
         finished = {
             job: results.read_run(self._path(job))
             for g in groups

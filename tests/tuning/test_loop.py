@@ -14,7 +14,11 @@ Y = rng.normal(size=(50, 1))
 
 def network(optimizer, **compile_arguments):
     keras.utils.set_random_seed(1)
-    layers = [keras.layers.Dense(5), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, seed=2)]
+    layers = [
+        keras.layers.Dense(5),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dropout(0.3, seed=2),
+    ]
     model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)])
     model.compile(optimizer, "mse", metrics=["mae"], **compile_arguments)
     return model

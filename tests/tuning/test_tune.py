@@ -38,9 +38,7 @@ def files(folder):
 def test_a_trial_equals_the_same_run_alone(command, grid_file, toy, tmp_path, monkeypatch):
     steps, compiled = [], []
     run_steps, compile_ = Loop._run, runner.Runner._compile
-    monkeypatch.setattr(
-        Loop, "_run", lambda *a: [steps.append(a[3] - a[2]), run_steps(*a)]
-    )
+    monkeypatch.setattr(Loop, "_run", lambda *a: [steps.append(a[3] - a[2]), run_steps(*a)])
     monkeypatch.setattr(runner.Runner, "_compile", lambda *a: [compiled.append(a), compile_(*a)][1])
     assert command("tune", grid_file(TABLE_6), "--seeds", 2, "--out", tmp_path / "grid").code == 0
     runs = results.read(tmp_path / "grid").runs

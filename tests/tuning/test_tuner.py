@@ -85,6 +85,8 @@ def test_trials_share_programs_and_equal_plain_fits(make, trained):
         expected = by_stock_fit(build, run, 8, X, Y, **FIT, shuffle=False)
         for name, curve in expected.items():
             np.testing.assert_allclose(run.curves[name], curve, rtol=1e-4)
+    assert runs[-1].optimizer["config"]["learning_rate"] == 1e-2
+    assert runs[-1].curves["momentum"] == pytest.approx([45 / 53, 9 / 17])  # Steps 3 and 7 of 8.
     best = results.read(tuner.folder).configurations()[0]
     assert tuner.oracle.get_best_trials()[0].score == pytest.approx(best.mean("validation"))
     later = make(build, objective="val_mae", executions_per_trial=2)
@@ -225,6 +227,13 @@ def test_random_numbers_from_outside_a_seed_generator_repeat(make, source):
     tuner.search(X, Y, **FIT)
     one, other = results.read(tuner.folder).runs
     assert one.curves == other.curves
+
+
+def test_programs_past_the_xla_ration_are_still_shared(make, trained, monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_XLA_UPDATES", 0)
+    make(builder([0.01, 0.02])).search(X, Y, **FIT)
+    assert trained[0] is trained[1]
+    assert (trained[1].optimizer.jit_compile, trained[1].optimizer.total_steps) == (False, 8)
 
 
 def test_hyperband_retrains_a_promoted_trial_with_a_complete_decay(make, monkeypatch):

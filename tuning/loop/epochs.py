@@ -31,6 +31,10 @@ class History:
     diverged: bool = False
     seconds: float = 0.0
 
+    def add_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        for name, value in logs.items():
+            self.curves.setdefault(name, []).append(float(np.mean(value)))
+
 
 def to_device(arrays: Any) -> Any:
     """A nest of arrays as tensors, with floats in Keras's default type as `fit` makes them."""
@@ -82,6 +86,7 @@ class Loop:
         *,
         history: History | None = None,
         measure: Callable[[], dict[str, float]] = dict,
+        vital: Collection[str] = (),
         callbacks: Sequence[keras.callbacks.Callback] = (),
         pauses: Collection[int] = (),
     ) -> Iterator[History]:
@@ -90,13 +95,18 @@ class Loop:
         Args:
             seed: With the epoch's number, it fixes the order of the examples.
             history: Where to go on from, with the model's variables as they were there.
-            measure: More figures for an epoch's logs. If one is not finite, the run has diverged.
+            measure: More figures for an epoch's logs.
+            vital: Those of them that, like the loss, are finite unless the run has diverged.
             callbacks: They get the hooks for a run and for an epoch, not those for a batch.
         """
         model, per_epoch = self.model, self.steps_per_epoch
         history = history or History()
         listeners = keras.callbacks.CallbackList(
-            list(callbacks), model=model, epochs=epochs, steps=per_epoch, verbose=0
+            [*callbacks, keras.callbacks.LambdaCallback(on_epoch_end=history.add_epoch)],
+            model=model,
+            epochs=epochs,
+            steps=per_epoch,
+            verbose=0,
         )
         model.stop_training = False
         listeners.on_train_begin()
@@ -119,13 +129,10 @@ class Loop:
                     yield history
             if not history.diverged:
                 logs = self._logs()
-                measured = measure()
-                logs |= measured
-                history.diverged = not all(map(math.isfinite, measured.values()))
+                logs |= measure()
+                history.diverged = not all(math.isfinite(logs.get(name, 0)) for name in vital)
             if not history.diverged:
                 listeners.on_epoch_end(epoch, logs)
-                for name, value in logs.items():
-                    history.curves.setdefault(name, []).append(float(value))
             yield history
             if history.diverged or model.stop_training:
                 break

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from keras_tuner.engine.trial import TrialStatus
 from keras_tuner.src import protos
 from keras_tuner.src.distribute import oracle_chief, utils
 
@@ -25,7 +26,7 @@ CONNECT_SECONDS = 600
 
 
 def role() -> str:
-    """ "alone", "chief" or "worker", from keras-tuner's environment variables."""
+    """From keras-tuner's environment variables: "alone", "chief" or "worker"."""
     if "KERASTUNER_ORACLE_PORT" in os.environ:
         os.environ.setdefault("KERASTUNER_ORACLE_IP", "127.0.0.1")
     try:
@@ -49,12 +50,19 @@ class _Servicer(oracle_chief.OracleServicer):
 
     def __init__(self, oracle: Bookkeeping) -> None:
         super().__init__(oracle)
+        self.stop_triggered: bool = False
         self.heard: dict[str, float] = {}
         self.error: Exception | None = None
 
     def CreateTrial(self, request: Any, context: Any) -> Any:
         self.heard[request.tuner_id] = time.monotonic()
-        return self._or_stop(super().CreateTrial, request, context)
+        response = self._or_stop(super().CreateTrial, request, context)
+        if self.stop_triggered and self.oracle.ongoing_trials:
+            # Nobody leaves while a trial is running: its worker may yet die.
+            self.stop_triggered = False
+            self.oracle.tuner_ids.add(request.tuner_id)
+            response.trial.status = TrialStatus.to_proto(TrialStatus.IDLE)
+        return response
 
     def UpdateTrial(self, request: Any, context: Any) -> Any:
         return self._or_stop(super().UpdateTrial, request, context)
@@ -83,7 +91,7 @@ class _Servicer(oracle_chief.OracleServicer):
             if time.monotonic() - heard > _lease_seconds():
                 del self.heard[tuner_id]
                 if tuner_id in self.oracle.ongoing_trials:
-                    self.stop_triggered = False
+                    display.say(f"Worker {tuner_id} has gone silent. Its trial goes to another.")
                 self.oracle.give_up_on(tuner_id)
         return self.stop_triggered and not self.oracle.tuner_ids
 

@@ -1,26 +1,22 @@
 """Trains a user's models on the arguments of one `search`, compiling as seldom as is safe."""
 
-import inspect
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
 
 import keras_demon
 from tuning import storage
-from tuning.errors import UsageError
 from tuning.loop import History, Loop, Snapshot, hooks, to_device
 from tuning.loop.programs import Programs
+from tuning.search.arguments import as_arrays, with_length
 from tuning.search.fingerprint import Fingerprint
 
-MAX_DEVICE_BYTES = 4 << 30
+# TensorFlow never frees an XLA program, so a search compiles only so many optimizer updates.
+MAX_XLA_UPDATES = 32
 
-# What our loop does as `fit` would. With any other argument, `fit` itself trains.
-_DATA = ("x", "y", "sample_weight", "validation_data")
-_FOR_LOOP = {*_DATA, "validation_split", "batch_size", "validation_batch_size", "shuffle"}
 _STEPS = ("fit", "train_step", "test_step", "make_train_function", "make_test_function", "evaluate")
 _BATCH_HOOKS = [
     name for name in dir(keras.callbacks.Callback) if "batch" in name or "_test_" in name
@@ -47,9 +43,10 @@ class Fitter:
     """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self._arguments = _with_length(arguments)
-        self._arrays = _as_arrays(arguments)
+        self._arguments = with_length(arguments)
+        self._arrays = as_arrays(arguments)
         self._on_device: Any = None
+        self._traces = 0
         self._programs: Programs[_Program] = Programs()
 
     def fit(
@@ -72,6 +69,8 @@ class Fitter:
         key = _program_key(model, fingerprint) if share else None
         known = self._reuse(key, model, fingerprint) if share else None
         program = known or _Program(model, fingerprint, build)
+        if not known:
+            self._ration_xla(fingerprint.optimizers)
         if share and not known:
             model.optimizer.build(model.trainable_variables)
             program.fresh_optimizer = Snapshot.take(model.optimizer.variables)
@@ -112,8 +111,16 @@ class Fitter:
         program.fresh_optimizer.restore(program.model.optimizer.variables)
         Snapshot.take(fingerprint.variables).restore(held.variables)
         for optimizer, other in zip(held.optimizers, fingerprint.optimizers, strict=True):
+            other.jit_compile = optimizer.jit_compile  # They were equal before any rationing.
             optimizer.take_hyperparameters(other)
         return program
+
+    def _ration_xla(self, optimizers: list[Any]) -> None:
+        self._traces += 1
+        if self._traces > MAX_XLA_UPDATES and keras.backend.backend() == "tensorflow":
+            for optimizer in optimizers:
+                if optimizer.jit_compile == "auto":
+                    optimizer.jit_compile = False
 
     def _build_layers(self, model: keras.Model) -> None:
         assert self._arrays
@@ -141,7 +148,9 @@ class Fitter:
             return {f"val_{k}": v for k, v in validation.evaluate().items()} if validation else {}
 
         history = History()
-        for _ in loop.train(epochs, seed, history=history, measure=measure, callbacks=callbacks):
+        for _ in loop.train(
+            epochs, seed, history=history, measure=measure, vital=["val_loss"], callbacks=callbacks
+        ):
             pass
         return history
 
@@ -161,8 +170,7 @@ class _Recorder(keras.callbacks.Callback):
         self._check(logs, "loss")
         self._check(logs, "val_loss")
         if not self.history.diverged:
-            for name, value in logs.items():
-                self.history.curves.setdefault(name, []).append(float(np.mean(value)))
+            self.history.add_epoch(epoch, logs)
 
     def _check(self, logs: Any, name: str) -> None:
         if name in logs and not math.isfinite(logs[name]):
@@ -186,91 +194,6 @@ def fit_with_keras(
         for name, value in returned.items():
             recorder.history.curves.setdefault(name, [math.nan])[-1] = float(value)
     return recorder.history
-
-
-def name_arguments(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call of `fit`, all by name."""
-    bound = inspect.signature(keras.Model.fit).bind(None, *positional, **keywords)
-    return {name: value for name, value in bound.arguments.items() if value is not None}
-
-
-def describe_arguments(arguments: dict[str, Any]) -> str:
-    """A digest that changes when the data or the way of training does."""
-
-    def describe(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {str(key): describe(value) for key, value in item.items()}
-        if isinstance(item, list | tuple):
-            return [describe(each) for each in item]
-        if isinstance(item, bool | int | float | str | None):
-            return item
-        if hasattr(item, "shape"):
-            tensor = keras.ops.is_tensor(item)
-            return storage.digest_arrays(
-                keras.ops.convert_to_numpy(item) if tensor else np.asarray(item)
-            )
-        if hasattr(item, "element_spec"):
-            return _describe_dataset(item)
-        if inspect.isgenerator(item):
-            return item.__qualname__
-        return Fingerprint(item).stable
-
-    return storage.digest(describe(arguments))
-
-
-def _describe_dataset(dataset: Any) -> Any:
-    import tensorflow as tf
-
-    try:
-        return int(dataset.fingerprint())
-    except tf.errors.OpError:  # It runs Python, or holds a resource.
-        return [str(dataset.element_spec), int(dataset.cardinality())]
-
-
-def _with_length(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Count a tf.data.Dataset that does not know its length, since the horizon needs it."""
-    x: Any = arguments.get("x")
-    if not hasattr(x, "cardinality") or "steps_per_epoch" in arguments:
-        return arguments
-    import tensorflow as tf
-
-    if x.cardinality() != tf.data.UNKNOWN_CARDINALITY:
-        return arguments
-    return arguments | {"x": x.apply(tf.data.experimental.assert_cardinality(sum(1 for _ in x)))}
-
-
-def _as_arrays(arguments: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The training and validation data, if our loop can take them."""
-    training = tuple(arguments[name] for name in _DATA[:3] if name in arguments)
-    held_out = arguments.get("validation_data")
-    leaves = keras.tree.flatten([training, () if held_out is None else held_out])
-    if (
-        not _FOR_LOOP.issuperset(arguments)
-        or ("sample_weight" in arguments and "y" not in arguments)
-        or not all(isinstance(a, np.ndarray) and a.ndim and a.dtype.kind in "biuf" for a in leaves)
-        or sum(array.nbytes for array in leaves) > MAX_DEVICE_BYTES
-    ):
-        return None
-    size = _count(training, "x and y")
-    share = arguments.get("validation_split")
-    if held_out is not None:
-        _count(held_out, "validation_data")
-        return training, tuple(held_out) if isinstance(held_out, list | tuple) else (held_out,)
-    if not share:
-        return training, None
-    cut = math.floor(size * (1 - share))  # As Keras does: the last examples are held out.
-    if not 0 < cut < size:
-        raise UsageError(f"validation_split={share} leaves none of {size} examples on one side.")
-    parts = slice(cut), slice(cut, None)
-    first, last = (keras.tree.map_structure(lambda a, part=p: a[part], training) for p in parts)
-    return first, last
-
-
-def _count(arrays: Any, name: str) -> int:
-    sizes = sorted({len(array) for array in keras.tree.flatten(arrays)})
-    if len(sizes) != 1 or sizes == [0]:
-        raise UsageError(f"The arrays in {name} must have one length, above 0; got {sizes}.")
-    return sizes[0]
 
 
 def _program_key(model: keras.Model, fingerprint: Fingerprint) -> Hashable:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,9 @@ from keras_tuner.src.engine.tuner_utils import TunerCallback
 
 import keras_demon
 from tuning import display, results, storage, winners
-from tuning.devices import environment
-from tuning.errors import UsageError, unknown
+from tuning.errors import UsageError
 from tuning.loop import History, Snapshot, hooks
-from tuning.search import fitting, oracles
+from tuning.search import arguments, fitting, oracles, scoring
 from tuning.search.base import Search
 from tuning.search.fingerprint import Fingerprint
 
@@ -122,7 +120,7 @@ class Tuner(Search):
             self._run(trial, self.seed + offset) for offset in range(self.executions_per_trial)
         )
         trial.hyperparameters.values[oracles.RUNS] = " ".join(runs)
-        return self._metrics(list(runs.values()))
+        return scoring.mean_metrics(self.books, list(runs.values()))
 
     def rerun_best(self, num_trials: int = 3, seeds: int = 5) -> list[results.Configuration]:
         """Bring the best few trials up to `seeds` seeds, and rank them by their new means.
@@ -138,7 +136,9 @@ class Tuner(Search):
             for trial in best:
                 runs = dict(self._run(trial, self.seed + offset) for offset in range(count))
                 self.books.runs[trial.trial_id] = list(runs)
-                trial.score = self._metrics(list(runs.values()))[self.books.objective.name]
+                trial.score = scoring.mean_metrics(self.books, list(runs.values()))[
+                    self.books.objective.name
+                ]
             self.books.finalists = best
             keys = [self.books.runs[trial.trial_id] for trial in best]
             self._publish()
@@ -163,7 +163,7 @@ class Tuner(Search):
     def _read_request(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> _Request:
         own_fit = type(self.hypermodel).fit is not keras_tuner.HyperModel.fit
         if not own_fit:
-            positional, keywords = (), fitting.name_arguments(positional, keywords)
+            positional, keywords = (), arguments.name_arguments(positional, keywords)
         self._verbose = keywords.pop("verbose", 1) != 0
         callbacks = list(keras.tree.flatten(keywords.pop("callbacks", None) or []))
         callbacks = [each for each in callbacks if not isinstance(each, keras_demon.FitHorizon)]
@@ -179,7 +179,7 @@ class Tuner(Search):
         described = {**keywords, "": [positional, steering, str(self.books.objective)]}
         fitter = None if own_fit else fitting.Fitter(keywords)
         return _Request(
-            positional, keywords, epochs, callbacks, fitting.describe_arguments(described), fitter
+            positional, keywords, epochs, callbacks, arguments.describe_arguments(described), fitter
         )
 
     def _identify_search(self) -> str:
@@ -210,8 +210,16 @@ class Tuner(Search):
         if not results.run_path(self.folder, key).exists():
             began = time.perf_counter()
             was_built = fitting.is_built(model)
+            optimizer = scoring.describe_optimizer(getattr(model, "optimizer", None))
             model, history = self._train(trial, model, fingerprint, seed)
-            run = self._record(hp, seed, history, time.perf_counter() - began)
+            history.seconds = time.perf_counter() - began
+            request = self._current_request
+            if optimizer and request.fitter and not request.callbacks:
+                scoring.add_schedules(history, model.optimizer, self._epochs(hp))
+            settings = self._settings(hp)
+            run = scoring.record(
+                self.books.objective, settings, seed, history, request.inputs, optimizer
+            )
             key = self._key(hp, seed, fingerprint)  # `HyperModel.fit` may have declared more.
             if seed == self.seed and run.status == results.COMPLETED:
                 Snapshot.take(model.weights).save(self._weights(key))
@@ -269,33 +277,6 @@ class Tuner(Search):
 
         return model, fitting.fit_with_keras(fit, model, callbacks)
 
-    def _record(
-        self, hp: keras_tuner.HyperParameters, seed: int, history: History, seconds: float
-    ) -> results.Run:
-        objective, curves = self.books.objective, dict(history.curves)
-        last = {name: curve[-1] for name, curve in curves.items()}
-        if not history.diverged and not objective.has_value(last):
-            raise unknown("objective", objective.name, last)
-        score = math.nan if history.diverged else float(objective.get_value(last))
-        # The names that a report looks for.
-        curves["validation"] = curves.get(objective.name, [])
-        curves["train"] = curves.get(objective.name.removeprefix("val_"), [])
-        return results.Run(
-            status=results.COMPLETED if math.isfinite(score) else results.DIVERGED,
-            validation=score,
-            test=None,
-            metric=objective.name,
-            maximize=objective.direction == "max",
-            settings=self._settings(hp),
-            seed=seed,
-            curves={name: list(curve) for name, curve in curves.items()},
-            steps=history.step,
-            seconds=round(seconds, 3),
-            holdout=True,
-            inputs=self._current_request.inputs,
-            environment=environment(),
-        )
-
     @property
     def _current_request(self) -> _Request:
         if self._request is None:
@@ -312,7 +293,13 @@ class Tuner(Search):
 
     def _key(self, hp: keras_tuner.HyperParameters, seed: int, fingerprint: Fingerprint) -> str:
         return storage.digest(
-            [self._settings(hp), seed, self._current_request.inputs, fingerprint.stable]
+            [
+                self._settings(hp),
+                self._epochs(hp),
+                seed,
+                self._current_request.inputs,
+                fingerprint.stable,
+            ]
         )
 
     def _keys_of(self, trial: Trial) -> list[str]:
@@ -327,19 +314,6 @@ class Tuner(Search):
 
     def _weights(self, key: str) -> Path:
         return self.folder / "weights" / f"{key}.npz"
-
-    def _metrics(self, runs: list[results.Run]) -> dict[str, float]:
-        """The last epoch's, averaged over seeds. If any seed diverged, the score is the worst."""
-        objective = self.books.objective
-        if any(run.validation is None for run in runs):
-            parts = getattr(objective, "name_to_direction", {})
-            return dict.fromkeys([*parts, objective.name], self.books.worst_score)
-        last = [
-            {k: c[-1] for k, c in run.curves.items() if c and c[-1] is not None} for run in runs
-        ]
-        names = set(last[0]).intersection(*last) - {"train", "validation"}
-        means = {name: statistics.fmean(each[name] for each in last) for name in sorted(names)}
-        return means | {objective.name: statistics.fmean(run.validation or 0.0 for run in runs)}
 
     def _publish(self) -> results.Results:
         keys = dict.fromkeys(key for each in self.books.runs.values() for key in each)

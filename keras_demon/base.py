@@ -292,7 +292,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def slots_of(self, weight: Variable) -> dict[str, np.ndarray]:
         """What the optimizer holds for `weight`, in that weight's shape."""
-        prefix = f"weight.{keras_hooks.weight_indices(self, [weight])[0]}."
+        prefix = f"weight-{keras_hooks.weight_indices(self, [weight])[0]}-"
         entries = [
             entry
             for entry in saving.PARTS["slots"](self)
@@ -346,7 +346,7 @@ class Optimizer(keras.optimizers.Optimizer):
         """What tells this run's saved state from another run's."""
         texts = dict(self.settings.constructed)
         if not as_constructed:
-            texts = dict.fromkeys(texts, "None") | {"total_steps": repr(self.clock.given_horizon)}
+            texts = {"total_steps": repr(self.clock.given_horizon)}
             texts |= {name: describe(s.current_source()) for name, s in self.settings.items()}
         options = {name: repr(getattr(self, name)) for name in self.options}
         return texts | options | {"class": type(self).__name__}
@@ -359,7 +359,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "total_steps": self.clock.given_horizon}
         config |= {"jit_compile": self.jit_compile, **self._option_values()}
-        config |= {name: None for name in self.settings.constructed if name not in config}
+        config |= dict.fromkeys(("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"))
         for name, setting in self.settings.items():
             config[name] = keras.saving.serialize_keras_object(setting.current_source())
         patterns, keys = keras_hooks.decay_exclusions(self)

@@ -14,7 +14,7 @@ from keras_demon.backends.base import Shape
 from keras_demon.state import path_of
 from keras_demon.tensors import Variable
 
-FORMAT = 1
+FORMAT = 1  # Names have no dots, which tf.train.Checkpoint writes and reads in different ways.
 
 
 class Entry(NamedTuple):
@@ -35,20 +35,20 @@ def _run_entries(optimizer: Any) -> list[Entry]:
     named["plateaus"] = optimizer.plateaus
     for name, setting in optimizer.settings.items():
         if setting.variable is not None:
-            named[f"hyperparameter.{name}"] = setting.variable
+            named[f"hyperparameter-{name}"] = setting.variable
     return [_whole(name, variable) for name, variable in named.items()]
 
 
 def _slot_entries(optimizer: Any) -> list[Entry]:
     state = optimizer.state
-    entries = [_whole(f"statistic.{name}", v) for name, v in state.statistics.items()]
+    entries = [_whole(f"statistic-{name}", v) for name, v in state.statistics.items()]
     for index, average in enumerate(state.averages):
         if average is not None:
-            entries.append(_whole(f"weight.{index}.moving_average", average))
+            entries.append(_whole(f"weight-{index}-moving_average", average))
     for block in state.blocks:
         for name, variable in (block.slots | {"accumulator": block.accumulator}).items():
             if variable is not None:
-                names = [f"weight.{index}.{name}" for index in block.indices]
+                names = [f"weight-{index}-{name}" for index in block.indices]
                 entries.append(Entry(variable, names, block.shapes))
     return entries
 
@@ -127,10 +127,12 @@ def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | 
 
 
 def _differences(own: dict[str, str], saved: dict[str, str]) -> str:
+    # An optimizer with no horizon of its own takes the saved one.
+    names = [name for name in own | saved if name != "total_steps" or own[name] != "None"]
     return ", ".join(
-        f"{name}={saved.get(name)} (here {value})"
-        for name, value in own.items()
-        if value != saved.get(name) and (name, value) != ("total_steps", "None")
+        f"{name}={saved.get(name)} (here {own.get(name)})"
+        for name in names
+        if own.get(name) != saved.get(name)
     )
 
 
@@ -167,10 +169,10 @@ def _renumber(arrays: dict[str, Any], saved: list[list[Any]], optimizer: Any) ->
         )
     renumbered = {}
     for name, array in arrays.items():
-        match name.split(".", 2):
+        match name.split("-", 2):
             case ["weight", index, slot]:
                 if index in moves:
-                    renumbered[f"weight.{moves[index]}.{slot}"] = array
+                    renumbered[f"weight-{moves[index]}-{slot}"] = array
             case _:
                 renumbered[name] = array
     return renumbered

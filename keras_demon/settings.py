@@ -42,9 +42,9 @@ class Settings:
     def assign(self, declared: Hyperparameter, source: Any) -> None:
         name, optimizer = declared.name, self._optimizer
         old = self._by_name.get(name)
-        self.constructed.setdefault(name, describe(source))
         if old is None and source is None:
             return
+        self.constructed.setdefault(name, describe(source))
         if old and source is not None and form_of(source) == form_of(old.source):
             self._change_numbers(name, old, source)
             return

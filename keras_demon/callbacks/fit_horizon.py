@@ -85,7 +85,8 @@ class FitHorizon(HorizonCallback):
             inside wrappers such as `LossScaleOptimizer`.
 
     >>> model.compile(keras_demon.DemonAdam(), loss="mse")
-    >>> fit = model.fit(x, y, batch_size=8, epochs=3, callbacks=[keras_demon.FitHorizon()], verbose=0)
+    >>> horizon = keras_demon.FitHorizon()
+    >>> history = model.fit(x, y, batch_size=8, epochs=3, callbacks=[horizon], verbose=0)
     >>> model.optimizer.total_steps
     12
     """

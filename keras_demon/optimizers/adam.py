@@ -54,13 +54,14 @@ class Adam(Optimizer):
         correction = ops.sqrt(filled_share(h.beta_2, h)) / filled_share(h.beta_1, h)
         h.corrected_rate = h.learning_rate * correction
 
-    def denominator(self, square: Tensor, h: Values) -> Tensor:
-        return ops.sqrt(square) + h.epsilon
+    def direction(self, m: Tensor, size: Tensor, h: Values) -> Tensor:
+        return m / size
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         m = average(slots["momentum"], g, h.beta_1)
         square, squares = second_moment(g, slots, h)
-        return w - h.corrected_rate * m / self.denominator(square, h), {"momentum": m, **squares}
+        direction = self.direction(m, ops.sqrt(square) + h.epsilon, h)
+        return w - h.corrected_rate * direction, {"momentum": m, **squares}
 
 
 @register("adamw")

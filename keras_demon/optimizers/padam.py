@@ -41,6 +41,6 @@ class Padam(Adam):
         super().__init__(learning_rate, beta_1, beta_2, epsilon, True, **kwargs)
         self.partial = partial
 
-    def denominator(self, square: Tensor, h: Values) -> Tensor:
+    def direction(self, m: Tensor, size: Tensor, h: Values) -> Tensor:
         # XLA vectorises exp and log on a CPU, but not a power with a run-time exponent.
-        return ops.exp(2 * h.partial * ops.log(super().denominator(square, h)))
+        return m * ops.exp(-2 * h.partial * ops.log(size))

@@ -1,6 +1,8 @@
 """Inputs and drivers that the optimizer tests share."""
 
+import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,8 @@ BACKEND = keras.config.backend()
 # Enough small tensors to be packed, also with one left out, and a large one that is not.
 SHAPES = [(6, 3), (3,), (), (2, 2, 2), (1,), (5,), (4, 1), (2,), (3, 3), (7,), (70, 60)]
 
-_NAME_OF_CLASS = {type(keras_demon.get(name)): name for name in keras_demon.names()}
+# No optimizer is made here: a worker must create its strategy before any variable.
+_NAME_OF_CLASS = {cls: name for name, (cls, _) in sorted(keras_demon.registry._BY_NAME.items())}
 # Every name that can be looked up, and one name for each class.
 every_name = pytest.mark.parametrize("name", keras_demon.names())
 CLASS_NAMES = list(_NAME_OF_CLASS.values())
@@ -98,10 +101,19 @@ def start_python(*arguments, **environment):
     )
 
 
-def finish(process):
+def start_cluster(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    return [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
+
+
+def finish(*processes):
+    """The output of processes that must all succeed."""
     try:
-        output = process.communicate(timeout=900)[0]
+        output = "".join(process.communicate(timeout=900)[0] for process in processes)
     finally:
-        process.kill()
-    assert process.returncode == 0, output[-4000:]
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), output[-4000:]
     return output

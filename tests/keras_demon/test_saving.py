@@ -104,7 +104,7 @@ def test_the_saved_layout_does_not_depend_on_packing(tmp_path, monkeypatch):
     plain, more = saved("plain")
     assert fewer < more
     assert list(packed) == list(plain)
-    assert packed["weight.1.momentum"].shape == (6, 3)
+    assert packed["weight-1-momentum"].shape == (6, 3)
     assert_close(packed.values(), plain.values(), 1e-6)
 
 

@@ -10,11 +10,11 @@ from tests.keras_demon.support import (
     arrays,
     assert_close,
     every_class,
+    fit,
     gradient_batches,
     numbers,
     run,
     small_model,
-    fit,
     tensors,
     variables,
 )
@@ -73,7 +73,7 @@ def test_xla_runs_by_default_where_the_step_is_not_compiled(where):
             RefusedByXla(**arguments).apply(tensors(BATCHES[0]), variables(arrays(0)))
 
     train(jit_compile=False)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="XLA_CPU_JIT|XLA_GPU_JIT"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"XLA_[CG]PU_JIT"):
         train()
 
 

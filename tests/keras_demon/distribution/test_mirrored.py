@@ -88,8 +88,8 @@ def test_one_reduction_and_one_compiled_update_per_device_and_update():
     functions = definition.library.function
     assert collectives(definition.node) == 0  # None outside the branch that updates.
     assert sum(collectives(function.node_def) for function in functions) == 2  # One per device.
-    rules = [f for f in functions if "_apply_rule" in f.signature.name]
-    assert [f.attr["_XlaMustCompile"].b for f in rules] == [True, True]
+    compiled = [f for f in functions if "_XlaMustCompile" in f.attr and f.attr["_XlaMustCompile"].b]
+    assert sum(any(node.op == "Sqrt" for node in f.node_def) for f in compiled) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """Two real worker processes on loopback give the weights that one device gives."""
 
-import json
 import signal
-import socket
 
 import numpy as np
 import pytest
 
 import keras_demon
-from tests.keras_demon.support import BACKEND, assert_close, finish, start_python
+from tests.keras_demon.support import BACKEND, assert_close, finish, start_cluster
 
 if BACKEND != "tensorflow":
     pytest.skip("tf.distribute needs the TensorFlow backend", allow_module_level=True)
@@ -19,13 +17,6 @@ from tests.keras_demon.distribution import worker
 from tests.keras_demon.distribution.training import on_one_device
 
 pytestmark = pytest.mark.xdist_group("workers")
-
-
-def start_cluster(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]}
-    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    return [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
 
 
 @pytest.fixture(scope="module")
@@ -58,12 +49,8 @@ def test_loss_scaling(folder):
 
 
 def test_a_killed_job_resumes_at_the_right_point_of_the_decay(folder):
-    processes = start_cluster("-m", worker.__name__, folder, "resume")
-    try:
-        assert all("trained epochs [2, 3]" in finish(process) for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
+    output = finish(*start_cluster("-m", worker.__name__, folder, "resume"))
+    assert output.count("trained epochs [2, 3]") == 2
     unbroken, _ = worker.interrupted_run(tf.distribute.get_strategy())
     assert_close(on_both(folder, "resumed"), [unbroken] * 2)
     assert not list((folder / "backup").iterdir())

@@ -1,0 +1,176 @@
+import csv
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_demon
+from benchmarks import results_page
+from tuning import demo, optimizers, report, results, settings, storage
+from tuning.report import code, figures, published, standings
+from tuning.report.methods import Method
+
+
+def run(optimizer, test, seed=0, validation=None, **changes):
+    """A finished run of mnist-vae at the paper's settings, with any of them changed."""
+    given = {"problem": "mnist-vae", "optimizer": optimizer, "epochs": 50} | changes
+    chosen, _ = settings.resolve({key: settings.check(key, x) for key, x in given.items()})
+    curve = [150.0, 140.0, test]
+    return results.Run(
+        status=results.DIVERGED if test is None else results.COMPLETED,
+        validation=validation or test,
+        test=test,
+        metric="loss",
+        maximize=False,
+        settings=chosen,
+        seed=seed,
+        curves={"train": curve, "test": curve, "learning_rate": [1e-3] * 3, "momentum": [0.9] * 3},
+    )
+
+
+def seeds(optimizer, scores, **changes):
+    return [run(optimizer, score, seed, **changes) for seed, score in enumerate(scores)]
+
+
+def contest(runs):
+    (only,) = standings.contests(results.Results("x", runs, None))
+    return only
+
+
+def store(folder, runs, missing=0):
+    keys = [storage.digest([each.settings, each.seed]) for each in runs]
+    for key, each in zip(keys, runs, strict=True):
+        results.write_run(results.run_path(folder, key), each)
+    results.write_search(folder, "my search", "", keys + [f"later{i}" for i in range(missing)])
+    return folder
+
+
+def test_the_table_ranks_marks_ties_and_quotes_the_paper():
+    # Against the best, t = 1.22 and 3.67 on 4 degrees of freedom; 5% is at 2.78.
+    runs = seeds("demon-adam", [133, 134, 135]) + seeds("adam", [134, 135, 136])
+    runs += seeds("sgdm", [136, 137, 138]) + seeds("qhm", [140]) + seeds("padam", [130, None])
+    table = contest(runs).table().set_index("method")
+    assert table.verdict.to_dict() == {
+        "Demon Adam, delay 0.75": "best",
+        "Adam": "tied within noise",
+        "SGDM + step": "behind",
+        "QHM + step": "too few seeds to tell",
+        "Padam": "diverged",
+    }
+    assert table.loc["Adam", ["test", "test sd", "published"]].tolist() == [135, 1, 136.28]
+    assert table.published.tolist()[::2] == [134.46, 140.28, 137.37]
+
+
+def test_validation_alone_chooses_a_methods_configuration():
+    lucky = run("adam", 100, validation=140, learning_rate=0.01)
+    assert contest([lucky, run("adam", 137, validation=136)]).table().test.tolist() == [137]
+
+
+@pytest.mark.parametrize("change", [{"limit": 500}, {"shortened": True}])
+def test_a_shortened_or_subsampled_run_gets_no_published_figure(tmp_path, change):
+    page = report.write(store(tmp_path, [replace(run("adam", 137), **change)])).read_text()
+    assert "136.28" not in page
+    assert "No published figure" in page
+
+
+def test_heat_maps_hold_the_best_score_of_each_cell_and_mark_divergence():
+    runs = [
+        run("adam", 137, learning_rate=0.001),
+        run("adam", 139, learning_rate=0.001, beta_2=0.9),
+        run("adam", None, learning_rate=0.1),
+        run("adam", 138, learning_rate=0.001, momentum=0.95),
+    ]
+    grid = figures.score_grid(contest(runs).entries[0])
+    np.testing.assert_equal(grid.to_numpy(), [[137, np.inf], [138, np.nan]])
+    (axes,) = figures.heat_maps(contest(runs)).axes
+    assert [text.get_text() for text in axes.texts] == ["137", "diverged", "138", ""]
+
+
+def test_curves_are_dotted_for_training_and_solid_for_test():
+    (axes,) = figures.curves(contest(seeds("adam", [134, 136]))).axes
+    assert [(x.get_linestyle(), x.get_ydata()[-1]) for x in axes.lines] == [(":", 135), ("-", 135)]
+
+
+@pytest.mark.parametrize("name", ["demon-adam", "sgdm", "aggmo", "adamw", "padam"])
+def test_the_line_of_code_makes_the_optimizer_that_ran(name):
+    ran = optimizers.make(run(name, 1).settings, total_steps=100)
+    line = code.line(replace(run(name, 1), optimizer=optimizers.describe(ran)))
+    model = keras.Sequential([keras.layers.Dense(1)])
+    exec(line.replace("...", "'mse'"), {"model": model, "keras_demon": keras_demon})
+    assert model.optimizer.identity(True) == ran.identity(True)
+
+
+def test_users_text_stays_text(tmp_path):
+    name = '=1+<script>$\\frac$ & "x"|_'
+    own = replace(run("adam", 3), settings={"optimizer": name}, test=None, metric="<b>$x^$")
+    page = report.write(store(tmp_path, [own])).read_text()
+    files = tmp_path / "report"
+    assert "<script>" not in page and "<b>" not in page
+    assert next(csv.DictReader((files / "my-search.csv").open()))["method"] == f"'{name}"
+    assert r"\$\textbackslash frac\$ \&" in (files / "my-search.tex").read_text()
+    assert r"\<script\>" in (files / "my-search.md").read_text()
+
+
+def test_a_search_with_no_finished_run_has_a_page(tmp_path):
+    assert "0 of 3 runs" in report.write(store(tmp_path, [], missing=3)).read_text()
+    assert "diverged" in report.write(store(tmp_path, [run("adam", None)])).read_text()
+
+
+def test_a_folder_of_train_runs_is_one_report(tmp_path):
+    for each in seeds("adam", [136, 138]):
+        results.write_run(tmp_path / str(each.seed) / results.RESULT, each)
+    report.write(tmp_path)
+    assert pd.read_csv(tmp_path / "report/mnist-vae-50-epochs.csv").test.tolist() == [137]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_stands_alone_in_a_browser(tmp_path):
+    runs = seeds("demon-adam", [133, 134]) + seeds("adam", [136, 137])
+    page = report.write(store(tmp_path / "runs", runs, missing=2)).read_text()
+    probe = "onload = () => document.title = [...document.images].map(x => x.naturalWidth > 0)"
+    (tmp_path / "alone.html").write_text(f"{page}<script>{probe}</script>")
+    flags = "--headless --disable-gpu --disable-background-networking --disable-component-update"
+    flags += " --no-first-run --disable-sync --disable-quic --no-proxy-server"
+    command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
+    command += ["--dump-dom", (tmp_path / "alone.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+    assert "<title>true,true</title>" in shown
+    assert "4 of 6 runs" in shown and "<td>133.5 ± 0.71</td>" in shown
+
+
+def test_every_published_cell_is_one_that_a_command_runs():
+    from tuning import grids
+
+    in_grid = {}
+    for (problem, epochs, method), cell in published.cells().items():
+        if cell.grid and cell.grid not in in_grid:
+            each = (s for s, _ in grids.get(cell.grid).configurations())
+            in_grid[cell.grid] = {(s["problem"], s["epochs"], Method.of(s)) for s in each}
+        if cell.grid:
+            assert (problem, epochs, method) in in_grid[cell.grid]
+        else:
+            given = {"problem": problem, "epochs": epochs, "optimizer": method.optimizer}
+            given |= {"delay": method.delay} if method.optimizer.startswith("demon") else {}
+            assert Method.of(settings.resolve(given)[0]) == method
+
+
+def test_the_results_page_is_up_to_date():
+    assert (
+        results_page.page(results_page.stored_runs())
+        == (results_page.DOCS / "results.md").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_the_demo_tunes_every_method_inside_its_grid_and_ends_in_a_report(tmp_path):
+    demo.run(tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "Demon Adam" in page and "keras.optimizers.Adam(" in page
+    assert "edge" not in re.sub(r'src="[^"]*"', "", page)

@@ -29,7 +29,7 @@ def keras_step(optimizer: Any, shapes: list[Shape], mode: str) -> Callable[[], A
     # Gradients come from variables: constants would be folded, and arguments cost Python time.
     weights, sources = random_variables(shapes), random_variables(shapes, seed=1)
 
-    def apply() -> None:
+    def apply() -> Any:
         optimizer.apply([keras.ops.convert_to_tensor(x.value) for x in sources], weights)
 
     if keras.config.backend() == "tensorflow":
@@ -46,7 +46,8 @@ def keras_step(optimizer: Any, shapes: list[Shape], mode: str) -> Callable[[], A
 
     if mode == "eager":
         return lambda: (apply(), jax.block_until_ready([weight.value for weight in weights]))
-    gradients, held = [source.value for source in sources], []
+    gradients = [source.value for source in sources]
+    held: list[Any] = []
     # Results must come in the order of the arguments, or XLA copies them into place.
     update = jax.jit(lambda w, s, g: optimizer.stateless_apply(s, g, w), donate_argnums=(0, 1))
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -15,9 +15,10 @@ from keras_demon import backends, keras_hooks, saving
 from keras_demon.backends.base import Shape
 from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
 from keras_demon.clock import Clock
+from keras_demon.gradients import check_gradients
 from keras_demon.hyperparameters import Hyperparameter, describe, form_of
 from keras_demon.settings import Settings
-from keras_demon.state import State, path_of
+from keras_demon.state import State
 from keras_demon.step import Step
 from keras_demon.tensors import Tensor, Variable
 
@@ -120,7 +121,7 @@ class Optimizer(keras.optimizers.Optimizer):
         self.settings.constructed["total_steps"] = repr(self.clock.given_horizon)
         self._is_reloaded = False
         self._undecayed_mask = np.zeros(0, bool)
-        self._after_build: Callable[[], None] | None = None
+        self._load_slots: Callable[[], None] | None = None
         self.backend.offer_to_checkpoints(self, "run")
 
     # What a rule defines.
@@ -162,10 +163,7 @@ class Optimizer(keras.optimizers.Optimizer):
             super().build(list(variables))
         self.state = State(self)
         self.backend.offer_to_checkpoints(self, "slots")
-        if self._after_build:
-            with self.backend.variable_scope():
-                self._after_build()
-            self._after_build = None
+        self._finish_loading()
 
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
@@ -192,7 +190,7 @@ class Optimizer(keras.optimizers.Optimizer):
             indices = list(range(len(self.state.weights)))
         else:
             raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
-        gradients = self._check_gradients(grads, indices)
+        gradients = check_gradients(self.state, self.backend, grads, indices)
         given = tuple(gradients)
         self.backend.run(
             self,
@@ -205,29 +203,6 @@ class Optimizer(keras.optimizers.Optimizer):
         updated = map(self.state.weights.__getitem__, given)
         if constrained := [weight for weight in updated if weight.constraint is not None]:
             self.backend.constrain(constrained)
-
-    def _check_gradients(self, grads: Sequence[Any], indices: list[int]) -> dict[int, Tensor]:
-        if len(grads) != len(indices) or len(set(indices)) != len(indices):
-            raise ValueError(
-                "Each weight must come once, with one gradient. Received: "
-                f"{len(grads)} gradients for {len(indices)} weights, {len(set(indices))} distinct"
-            )
-        state, gradients, missing = self.state, {}, []
-        for index, gradient in zip(indices, grads, strict=True):
-            if gradient is None:
-                missing.append(path_of(state.weights[index]))
-                continue
-            gradients[index] = self.backend.as_gradient(gradient, state.shapes[index])
-            if gradients[index] is None:
-                raise ValueError(
-                    f"{path_of(state.weights[index])} has shape {state.shapes[index]}, but its "
-                    f"gradient has shape {ops.convert_to_tensor(gradient).shape}."
-                )
-        if not gradients:
-            raise ValueError("No gradients provided for any variable.")
-        if missing:
-            warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
-        return gradients
 
     def new_variable(
         self,
@@ -276,7 +251,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def current_values(self) -> dict[str, float]:
         """The learning rate, the momentum and whatever else is scheduled, for the next step."""
-        values = {}
+        values: dict[str, float] = {}
         for name, setting in self.settings.items():
             if setting.is_scheduled or name in ("learning_rate", self.momentum_name):
                 value = getattr(self, name)
@@ -292,18 +267,11 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def slots_of(self, weight: Variable) -> dict[str, np.ndarray]:
         """What the optimizer holds for `weight`, in that weight's shape."""
-        prefix = f"weight-{keras_hooks.weight_indices(self, [weight])[0]}-"
-        entries = [
-            entry
-            for entry in saving.PARTS["slots"](self)
-            if any(name.startswith(prefix) for name in entry.names)
-        ]
-        arrays = saving.read(entries).items()
-        return {name.removeprefix(prefix): x for name, x in arrays if name.startswith(prefix)}
+        return saving.slots_of(self, *keras_hooks.weight_indices(self, [weight]))
 
     # Running many trials on one compiled program.
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         """Equal for optimizers that differ only in run-time values."""
         forms = sorted((name, form_of(setting.source)) for name, setting in self.settings.items())
         fixed = (self._option_values(), self.slots(), keras_hooks.decay_exclusions(self))
@@ -388,7 +356,14 @@ class Optimizer(keras.optimizers.Optimizer):
         saving.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._after_build = saving.load(self, store, self._is_reloaded)
+        self._load_slots = saving.load(self, store, self._is_reloaded)
+        self._finish_loading()
+
+    def _finish_loading(self) -> None:
+        if self.built and self._load_slots:
+            load_slots, self._load_slots = self._load_slots, None
+            with self.backend.variable_scope():
+                load_slots()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)

@@ -54,7 +54,7 @@ class Setting:
     """One optimizer's hyperparameter: a number, a schedule, or a tuple of those."""
 
     source: Any
-    variable: Variable | None  # None if the source is foreign or holds no number.
+    variable: Variable  # None if the source is foreign or holds no number.
 
     @property
     def is_scheduled(self) -> bool:

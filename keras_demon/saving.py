@@ -91,17 +91,33 @@ def save(optimizer: Any, store: Any) -> None:
 
 
 def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | None:
-    """Load the state if it is this run's. Returns what is left to do once `optimizer` is built.
-
-    Keras calls this both to resume and to load pretrained weights. The state is this run's if the
-    optimizer was constructed with the same arguments, and is built or comes from `load_model`.
-    """
+    """Load the state if it is this run's. Returns the part that needs `optimizer` to be built."""
     names = list(store.keys())
     if not names:
         return None
-    if "about" not in names:
-        return _leave_alone(optimizer, "it is not a keras-demon optimizer's")
-    about = json.loads(np.asarray(store["about"]).tobytes())
+    about = json.loads(np.asarray(store["about"]).tobytes()) if "about" in names else {}
+    if reason := _reason_to_skip(optimizer, about, is_reloaded):
+        warnings.warn(
+            f"Optimizer {optimizer.name!r} keeps its own settings and state, and skips the saved "
+            f"optimizer's: {reason}.",
+            stacklevel=2,
+        )
+        return None
+    arrays = {name: np.asarray(store[name]) for name in names}
+    write(_run_entries(optimizer), arrays)
+    optimizer.clock.notice_horizon()
+    optimizer.continue_run(about["constructed"])
+    return lambda: write(_slot_entries(optimizer), _renumber(arrays, about["weights"], optimizer))
+
+
+def _reason_to_skip(optimizer: Any, about: dict[str, Any], is_reloaded: bool) -> str | None:
+    """Keras loads in one way both to resume a run and to start from pretrained weights.
+
+    It is a resume if the optimizer was constructed with the same arguments, and either is built
+    or comes from `load_model`.
+    """
+    if not about:
+        return "it is not a keras-demon optimizer's"
     if about["format"] > FORMAT:
         raise ValueError(
             f"The optimizer's state has format {about['format']}, and this keras-demon reads up "
@@ -110,20 +126,19 @@ def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | 
     own = optimizer.identity(as_constructed=True)
     differences = [_differences(own, about[kind]) for kind in ("constructed", "current")]
     if all(differences):
-        return _leave_alone(optimizer, f"it is from another run, with {differences[0]}")
+        return f"it is from another run, with {differences[0]}"
     if not (optimizer.built or is_reloaded):
-        fix = "call `optimizer.build(model.trainable_variables)` before `load_weights`"
-        return _leave_alone(optimizer, f"this one is not built. To resume a run, {fix}")
+        return (
+            "this one is not built. To resume a run, call "
+            "`optimizer.build(model.trainable_variables)` before `load_weights`"
+        )
+    return None
 
-    arrays = {name: np.asarray(store[name]) for name in names}
-    write(_run_entries(optimizer), arrays)
-    optimizer.clock.notice_horizon()
-    optimizer.continue_run(about["constructed"])
 
-    def load_slots() -> None:
-        write(_slot_entries(optimizer), _renumber(arrays, about["weights"], optimizer))
-
-    return load_slots() if optimizer.built else load_slots
+def slots_of(optimizer: Any, index: int) -> dict[str, np.ndarray]:
+    prefix = f"weight-{index}-"
+    entries = [x for x in _slot_entries(optimizer) if any(n.startswith(prefix) for n in x.names)]
+    return {n.removeprefix(prefix): x for n, x in read(entries).items() if n.startswith(prefix)}
 
 
 def _differences(own: dict[str, str], saved: dict[str, str]) -> str:
@@ -133,14 +148,6 @@ def _differences(own: dict[str, str], saved: dict[str, str]) -> str:
         f"{name}={saved.get(name)} (here {own.get(name)})"
         for name in names
         if own.get(name) != saved.get(name)
-    )
-
-
-def _leave_alone(optimizer: Any, reason: str) -> None:
-    warnings.warn(
-        f"Optimizer {optimizer.name!r} keeps its own settings and state, and skips the saved "
-        f"optimizer's: {reason}.",
-        stacklevel=2,
     )
 
 
@@ -170,9 +177,9 @@ def _renumber(arrays: dict[str, Any], saved: list[list[Any]], optimizer: Any) ->
     renumbered = {}
     for name, array in arrays.items():
         match name.split("-", 2):
-            case ["weight", index, slot]:
-                if index in moves:
-                    renumbered[f"weight-{moves[index]}-{slot}"] = array
+            case ["weight", old, slot]:
+                if old in moves:
+                    renumbered[f"weight-{moves[old]}-{slot}"] = array
             case _:
                 renumbered[name] = array
     return renumbered

@@ -4,7 +4,7 @@ A point's features are its label, two ones, and ones of its own: one if the labe
 is -1. Training sets are drawn from a population in which the share p is positive (appendix C).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from tuning.studies.descent import iterates
 SHARES = (0.65, 0.8, 0.9)
 POPULATIONS = (100, 300, 1_000, 10_000, 1_000_000)
 EXAMPLES = 100
-OPTIMIZERS = {
+OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("sgd", {"learning_rate": 0.3}),
     "heavy ball": ("sgdm", {"learning_rate": 0.1}),
     "Demon SGD": ("demon-sgd", {"learning_rate": 0.1}),
@@ -129,5 +129,5 @@ def draw(table: pd.DataFrame) -> Figure:
                 label=title,
             )
         axes.set(title=f"p = {share}", xlabel="population", ylabel="error", ylim=(-0.02, 0.4))
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right")
+    figure.legend(handles=grid[0].lines, loc="outside right upper")
     return figure

@@ -161,14 +161,11 @@ def test_half_precision_weights_are_updated_in_float32(name, dtype, tolerance):
 
 @pytest.fixture
 def allow_float64():
-    if BACKEND == "jax":
-        import jax
-
-        jax.config.update("jax_enable_x64", True)
+    before = keras.config.x64_mode()
+    keras.config.set_x64_mode("enable_x64" if BACKEND == "jax" else "explicit_x64")
     yield
     keras.config.set_floatx("float32")
-    if BACKEND == "jax":
-        jax.config.update("jax_enable_x64", False)
+    keras.config.set_x64_mode(before)
 
 
 @every_class

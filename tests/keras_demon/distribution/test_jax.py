@@ -17,8 +17,8 @@ def data_parallel():
 def model_parallel():
     mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices("cpu"))
     layouts = distribution.LayoutMap(mesh)
-    layouts["embedding.*embeddings"] = ("model", None)
-    layouts["dense0/kernel"] = ("model", None)
+    layouts[".*embeddings"] = ("model", None)
+    layouts[".*dense0/kernel"] = ("model", None)
     return distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
 
 

@@ -124,7 +124,10 @@ def keep_model_usable() -> None:
                 model._jax_state = {f"{p}_variables": x for p, x in zip(parts, state, strict=True)}
 
 
-def can_write_in_place(weight: Variable) -> bool:
-    """Whether changing `weight.value` does all that `weight.assign` would."""
-    common = sys.modules["keras.src.backend.common.stateless_scope"]
-    return layout(weight) is None and not _private(common, "in_stateless_scope")()
+def in_stateless_scope() -> bool:
+    module = sys.modules["keras.src.backend.common.stateless_scope"]
+    return _private(module, "in_stateless_scope")()
+
+
+def stored_value(variable: Variable) -> Any:
+    return _private(variable, "_value")

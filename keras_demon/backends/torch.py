@@ -17,23 +17,27 @@ _CHUNK = 2**18  # Values at a time, so that intermediate results stay in the cac
 class _TorchDevice(Device):
     def __init__(self, compiled: bool) -> None:
         self._compiled = compiled
+        # Going through a Keras variable costs more than updating a small one.
+        self.in_place = False
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function) if self._compiled else function
 
+    def read(self, variable: Variable) -> Tensor:
+        return keras_hooks.stored_value(variable) if self.in_place else variable.value
+
     def write_all(self, pairs: Sequence[tuple[Variable, Tensor]]) -> None:
-        if keras_hooks.can_write_in_place(pairs[0][0]):
-            torch._foreach_copy_([v.value for v, _ in pairs], [value for _, value in pairs])
+        if self.in_place:
+            torch._foreach_copy_([self.read(v) for v, _ in pairs], [value for _, value in pairs])
         else:
             super().write_all(pairs)
 
     def rewrite(
         self, variables: list[Variable], function: Callable[..., list[Tensor]], other: Tensor
     ) -> None:
-        values = [variable.value for variable in variables]
+        values = list(map(self.read, variables))
         in_chunks = other.is_cpu and other.numel() > _CHUNK and not self._compiled
-        in_place = keras_hooks.can_write_in_place(variables[0])
-        if not (in_chunks and in_place and all(value.is_contiguous() for value in values)):
+        if not (in_chunks and self.in_place and all(value.is_contiguous() for value in values)):
             return super().rewrite(variables, function, other)
         chunks = [tensor.reshape(-1).split(_CHUNK) for tensor in (other, *values)]
         for other_chunk, *own in zip(*chunks, strict=True):
@@ -52,8 +56,15 @@ class _TorchDevice(Device):
 
 class TorchBackend(Backend):
     def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
-        program = make_program(Replicas([_TorchDevice(optimizer.jit_compile is True)]))
-        return lambda gradients, scheduled: program([gradients], scheduled)
+        device = _TorchDevice(optimizer.jit_compile is True)
+        program = make_program(Replicas([device]))
+        sharded = any(map(keras_hooks.layout, optimizer.state.weights))
+
+        def run(gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+            device.in_place = not (sharded or keras_hooks.in_stateless_scope())
+            program([gradients], scheduled)
+
+        return run
 
     def call_untouched(self, function: Callable[[], None]) -> None:
         with torch.no_grad():

@@ -22,6 +22,7 @@ from tuning.report.figures import panels
 
 # As printed, the Discrete problem has condition number kappa**2 / 4.
 DISTRIBUTIONS = ("Discrete", "Gaussian", "Discrete, as printed")
+FLOOR = 1e-30  # A lower loss is lost to rounding, so the rate is then a lower bound.
 KAPPAS = tuple(2**power for power in range(4, 13))
 _MOMENTA = (0.5, 0.8, 0.9, 0.95, 0.97, 0.99)
 _PLAIN_RATES = tuple(2.0**power for power in range(-9, 2))
@@ -114,9 +115,18 @@ def measure(kappas: Sequence[int] = KAPPAS, trials: int = 100) -> pd.DataFrame:
             losses = np.where(converged[..., None], last, np.inf).mean(axis=-1, dtype="float64")
             for i, distribution in enumerate(DISTRIBUTIONS):
                 best = int(np.argmin(losses[:, i]))
-                rate = (np.log(first[i]) - np.log(losses[best, i])) / steps
-                rows.append((distribution, title, kappa, *grids[title][best], rate))
-    columns = ["distribution", "optimizer", "kappa", "learning_rate", "momentum", "rate"]
+                loss = max(losses[best, i], FLOOR)
+                rate = (np.log(first[i]) - np.log(loss)) / steps
+                rows.append((distribution, title, kappa, *grids[title][best], rate, loss == FLOOR))
+    columns = [
+        "distribution",
+        "optimizer",
+        "kappa",
+        "learning_rate",
+        "momentum",
+        "rate",
+        "at_floor",
+    ]
     return pd.DataFrame(rows, columns=columns)
 
 
@@ -126,15 +136,19 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
     def exponent(rows: pd.DataFrame) -> float:
         return -np.polyfit(np.log(rows.kappa), np.log(rows.rate), 1)[0]
 
-    groups = table.groupby(["distribution", "optimizer"], sort=False)[["kappa", "rate"]]
-    return pd.DataFrame({"exponent": groups.apply(exponent), "last 1/rate": 1 / groups.last().rate})
+    groups = table.groupby(["distribution", "optimizer"], sort=False)
+    exponents = groups[["kappa", "rate"]].apply(exponent).mask(groups.at_floor.any())
+    summary = {"exponent": exponents, "last 1/rate": 1 / groups.rate.last()}
+    return pd.DataFrame(summary | {"kappas at the floor": groups.at_floor.sum()}).sort_index()
 
 
 def draw(table: pd.DataFrame) -> Figure:
     figure, grid = panels(len(DISTRIBUTIONS), columns=3)
     for axes, (title, rows) in zip(grid, table.groupby("distribution", sort=False), strict=True):
         for optimizer, own in rows.groupby("optimizer", sort=False):
-            axes.loglog(own.kappa, 1 / own.rate, marker="o", label=optimizer)
-        axes.set(title=title, xlabel="kappa", ylabel="1 / rate")
+            (line,) = axes.loglog(own.kappa, 1 / own.rate, marker="o", label=optimizer)
+            floored = own[own.at_floor]
+            axes.plot(floored.kappa, 1 / floored.rate, "wo", markeredgecolor=line.get_color())
+        axes.set(title=title, xlabel="kappa", ylabel="1 / rate (hollow: upper bound)")
     grid[0].legend()
     return figure

@@ -14,6 +14,9 @@ from keras_demon.backends.base import Device, Replicas
 from keras_demon.state import Block
 from keras_demon.tensors import Tensor, working_dtype
 
+CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+APART_FROM = 2**20
+
 
 class Step:
     """Updates the weights with the given indices on every local device, in lockstep."""
@@ -66,12 +69,26 @@ class _DeviceStep:
         self.device = device
         self._optimizer, self._state = optimizer, optimizer.state
         self._accumulation = optimizer.gradient_accumulation_steps
+        self._divisor = (optimizer.loss_scale_factor or 1) * (self._accumulation or 1)
         self._place = {index: place for place, index in enumerate(indices)}
         self._blocks = [b for b in self._state.blocks if self._place.keys() & b.indices]
         self.accumulate = device.compile(self._accumulate)
         self.all_finite = device.compile(self._all_finite)
         self._apply_rule = device.compile(self._apply_rule_to_blocks)
         self._average = device.compile(self._average_weights)
+        self._apart = self._choose_blocks_apart() if device.uses_xla else {}
+
+    def _choose_blocks_apart(self) -> dict[int, Callable[..., None]]:
+        """A large weight gets a program of its own, in which its passes follow one another while
+        it is still in the cache. Not if its gradient is rescaled, which would add two passes."""
+        clipped = any(name in self._optimizer.settings for name in CLIPPING)
+        apart, programs = {}, {}
+        for place, block in enumerate(self._blocks):
+            large = math.prod(block.shape) >= APART_FROM and not block.is_packed
+            if large and not (clipped or block.overwritten or self._divisor != 1):
+                program = self.device.compile(functools.partial(self._apply_rule_apart, block))
+                apart[place] = programs.setdefault((block.dtype, block.decays), program)
+        return apart
 
     def gather(self, gradients: list[Tensor]) -> list[Tensor]:
         def of_weight(block: Block, index: int) -> Tensor:
@@ -112,14 +129,19 @@ class _DeviceStep:
         device, weights = self.device, self._state.weights
         packs = [block for block in self._blocks if block.is_packed]
         before = [device.join([device.read(weights[i]) for i in pack.indices]) for pack in packs]
-        after = self._apply_rule(gradients, before, scheduled)
+        after, values = self._apply_rule(gradients, before, scheduled)
+        for place, program in self._apart.items():
+            block = self._blocks[place]
+            variables = [weights[block.indices[0]], *block.slots.values()]
+            program(list(map(device.own, variables)), gradients[place], values)
         for pack, flat in zip(packs, after, strict=True):
             parts = zip(pack.indices, device.split(flat, pack.shapes), strict=True)
             device.write_all([(weights[i], part) for i, part in parts if i in self._place])
 
     def _apply_rule_to_blocks(
         self, gradients: list[Tensor], packs: list[Tensor], scheduled: dict[str, Tensor]
-    ) -> list[Tensor]:
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Returns the new packed weights, and this step's values if any blocks are left apart."""
         device, weights = self.device, self._state.weights
         values = self._optimizer.settings.evaluate(device.read) | scheduled
         h = SimpleNamespace(**values, step=ops.cast(self._updates() + 1, working_dtype()))
@@ -130,7 +152,9 @@ class _DeviceStep:
             else:
                 blocks.append(block)
                 kept.append(gradient)
-        kept = self._clip(blocks, self._unscale(kept), h)
+        kept = self._clip(
+            blocks, kept if self._divisor == 1 else [g / self._divisor for g in kept], h
+        )
         slots = [{name: device.read(v) for name, v in block.slots.items()} for block in blocks]
         self._prepare(h, kept, slots)
 
@@ -144,9 +168,15 @@ class _DeviceStep:
                 results.append(device.cast(weight, keras.backend.standardize_dtype(first.dtype)))
                 for variable, value, before in zip(variables, new, old.values(), strict=True):
                     device.write(variable, self._only_where_given(block, value, before))
-            else:
+            elif not any(block is self._blocks[place] for place in self._apart):
                 device.rewrite([first, *variables], move, gradient)
-        return results
+        return results, vars(h) if self._apart else {}
+
+    def _apply_rule_apart(
+        self, like: Block, variables: list[Any], gradient: Tensor, values: dict[str, Tensor]
+    ) -> None:
+        h = self._cast_all(SimpleNamespace(**values), like.dtype)
+        self.device.rewrite(variables, functools.partial(self._move, like, h), gradient)
 
     def _move(
         self, block: Block, h: Any, gradient: Tensor, weight: Tensor, *slots: Tensor
@@ -173,10 +203,6 @@ class _DeviceStep:
         for name, value in self._optimizer.observe(statistics, gradients, slots, h).items():
             self.device.write(variables[name], value)
         self._optimizer.prepare(h)
-
-    def _unscale(self, gradients: list[Tensor]) -> list[Tensor]:
-        divisor = (self._optimizer.loss_scale_factor or 1) * (self._accumulation or 1)
-        return gradients if divisor == 1 else [gradient / divisor for gradient in gradients]
 
     def _clip(self, blocks: list[Block], gradients: list[Tensor], h: Any) -> list[Tensor]:
         cast, settings = self.device.cast, self._optimizer.settings

@@ -21,6 +21,10 @@ class Device:
 
     uses_xla = False
 
+    def own(self, variable: Variable) -> Variable:
+        """This device's copy, in a form that a compiled function takes as an argument."""
+        return variable
+
     def read(self, variable: Variable) -> Tensor:
         return variable.value
 

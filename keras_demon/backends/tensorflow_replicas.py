@@ -28,17 +28,17 @@ class TensorFlowDevice(Device):
     def __init__(self, strategy: Any, index: int, xla: bool) -> None:
         self._strategy, self._index, self.uses_xla = strategy, index, xla
 
-    def _own(self, variable: Variable) -> Any:
+    def own(self, variable: Variable) -> Any:
         variable = unwrap(variable)
         if not isinstance(variable, tf.distribute.DistributedValues):
             return variable
         return self._strategy.experimental_local_results(variable)[self._index]
 
     def read(self, variable: Variable) -> Tensor:
-        return self._own(variable).value()
+        return self.own(variable).value()
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        own = self._own(variable)
+        own = self.own(variable)
         own.assign(self.cast(value, own.dtype), read_value=False)
 
     def scope(self) -> Any:

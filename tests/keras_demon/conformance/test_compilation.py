@@ -58,6 +58,18 @@ def test_tensorflow_modes(name, outer, inner):
 
 
 @pytest.mark.backend("tensorflow")
+@every_class
+def test_large_weights_in_programs_of_their_own(name, monkeypatch):
+    monkeypatch.setattr("keras_demon.step.APART_FROM", 10)
+    shapes = [(4, 3), (4, 3), (2,), (4, 3), (20,)]
+    weights, batches = variables(arrays(0, shapes)), gradient_batches(4, shapes)
+    optimizer = keras_demon.get(name, **ARGUMENTS)
+    optimizer.exclude_from_weight_decay([weights[3]])
+    expected = reference.trajectory(name, arrays(0, shapes), batches, {3}, **ARGUMENTS)
+    assert_close(run(optimizer, weights, batches), expected)
+
+
+@pytest.mark.backend("tensorflow")
 @pytest.mark.parametrize("where", ["eager loop", "fit"])
 def test_xla_runs_by_default_where_the_step_is_not_compiled(where):
     class RefusedByXla(keras_demon.SGD):

@@ -190,3 +190,14 @@ def test_reset_and_new_values_equal_a_new_optimizer(name):
     assert_close(
         run(used, weights, batches), reference.trajectory(name, arrays(0), batches, **changed)
     )
+
+
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_float8_scales_are_overwritten_as_stock_keras_does(accumulation):
+    def steps(kind):
+        weights = variables(arrays(0))
+        weights[1].overwrite_with_gradient = True
+        optimizer = kind(0.1, 0.9, clipnorm=1.0, gradient_accumulation_steps=accumulation)
+        return list(run(optimizer, weights, gradient_batches(4)))
+
+    assert_close(steps(keras_demon.SGD), steps(keras.optimizers.SGD))

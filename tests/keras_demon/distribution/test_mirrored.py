@@ -60,6 +60,13 @@ def test_eager_strategy_run(options):
     assert_close(model.get_weights(), on_one_device(by_loop, "demon-sgd", options))
 
 
+@pytest.mark.parametrize("kind", [Mirrored, NoMergeCall])
+def test_large_weights_in_programs_of_their_own(kind, monkeypatch):
+    alone, strategy = on_one_device(by_loop, "demon-adam", None), mirrored(2, kind)
+    monkeypatch.setattr("keras_demon.step.APART_FROM", 4000)
+    assert_close(copies(strategy, by_loop(strategy, "demon-adam", None)), [alone] * 2)
+
+
 def test_one_device_strategy():
     model = by_fit(tf.distribute.OneDeviceStrategy("CPU:1"), "demon-sgd", "clipnorm")
     assert_close(model.get_weights(), on_one_device(by_fit, "demon-sgd", "clipnorm"))

@@ -238,9 +238,8 @@ def bookkeeping(arguments: argparse.Namespace) -> None:
         Untrained(lambda hp: hp.Int("trial", 0, 5000), directory=folder).search(
             **small_fit(80), verbose=0
         )
-    for start in (0, 2000, 4500):
-        each = (ends[start + 500] - ends[start]) / 500
-        print(f"trials {start} to {start + 500}: {1e3 * each:.2f} ms each")
+    for index, gaps in enumerate(1e3 * np.diff(ends).reshape(5, -1), 1):
+        print(f"thousand {index}: median {np.median(gaps):.2f} ms a trial, mean {gaps.mean():.2f}")
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ def edge_warnings(contest: Sequence[Configuration]) -> list[str]:
 
 
 def _numbers(settings: dict[str, Any]) -> dict[str, float]:
-    flat = dict(settings)
+    flat = {key: value for key, value in settings.items() if key != "epochs"}
     for value in settings.values():
         if isinstance(value, dict):
             flat |= {f"{value['name']} {option}": each for option, each in value.items()}

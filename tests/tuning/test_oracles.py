@@ -1,12 +1,15 @@
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import keras_tuner
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from keras_tuner.src.distribute.oracle_client import OracleClient
 
-from tuning.search import oracles
+from tuning.search import cluster, oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras_tuner")
 
@@ -87,3 +90,19 @@ def test_what_a_trial_writes_does_not_grow(tmp_path):
     lines = (tmp_path / "log").read_text().splitlines()[1:]
     assert len(lines) == 1500
     assert len(lines[-1]) <= len(lines[2]) + 2
+
+
+def test_an_error_in_the_oracle_ends_the_chief(monkeypatch, free_port):
+    monkeypatch.setenv("KERASTUNER_ORACLE_IP", "127.0.0.1")
+    monkeypatch.setenv("KERASTUNER_ORACLE_PORT", str(free_port()))
+    monkeypatch.setenv("KERASTUNER_TUNER_ID", "worker")
+    oracle = started(oracles.GridOracle("loss"), conditional)
+    with ThreadPoolExecutor(1) as thread:
+        chief = thread.submit(cluster.serve, oracle)
+        worker = OracleClient(oracle)
+        worker.update_trial("from before a restart", {"loss": 1.0})
+        trial = worker.create_trial("worker")
+        assert not chief.done()
+        with pytest.raises(grpc.RpcError):
+            worker.update_trial(trial.trial_id, {"not the objective": 1.0})
+        assert "Objective value missing" in str(chief.exception(timeout=60))

@@ -236,6 +236,17 @@ def test_programs_past_the_xla_ration_are_still_shared(make, trained, monkeypatc
     assert (trained[1].optimizer.jit_compile, trained[1].optimizer.total_steps) == (False, 8)
 
 
+@pytest.mark.every_backend
+def test_keras_own_fit_shares_a_program_too(make, trained):
+    build, fit = builder([0.01, 0.03]), FIT | {"shuffle": False, "validation_freq": 1}
+    tuner = make(build)
+    tuner.search(X, Y, **fit)
+    second = results.read(tuner.folder).runs[1]
+    assert trained[0] is trained[1]
+    expected = by_stock_fit(build, second, 8, X, Y, **fit)["val_loss"]
+    np.testing.assert_allclose(second.curves["val_loss"], expected, rtol=1e-5)
+
+
 def test_hyperband_retrains_a_promoted_trial_with_a_complete_decay(make, monkeypatch):
     ends, train = [], Loop.train
 

@@ -65,6 +65,8 @@ class _Servicer(oracle_chief.OracleServicer):
         return response
 
     def UpdateTrial(self, request: Any, context: Any) -> Any:
+        if request.trial_id not in self.oracle.trials:  # Handed out before this chief restarted.
+            return protos.get_service().UpdateTrialResponse()
         return self._or_stop(super().UpdateTrial, request, context)
 
     def EndTrial(self, request: Any, context: Any) -> Any:

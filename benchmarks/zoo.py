@@ -45,7 +45,7 @@ ON_A_CPU = {
     "fmnist-capsnet": Effort(32, 3, 2000, 1),
     "mnist-vae": Effort(100, 300, None, 1),
     "cifar10-ncsn": Effort(2, 2, 100, 1),
-    "cifar10-vgg-bn": Effort(32, 3, 3000, 2),
+    "cifar10-vgg-bn": Effort(32, 3, 4000, 6),
     "war-and-peace-lstm": Effort(50, 30, None, 1),
     "span-parser": Effort(10, 10, None, 1),
     "generative-parser": Effort(20, 3, 2000, 1),

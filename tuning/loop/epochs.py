@@ -43,6 +43,11 @@ def to_device(arrays: Any) -> Any:
         if keras.ops.is_tensor(array):
             return array
         array = np.asarray(array)
+        if keras.backend.backend() == "tensorflow":
+            from tuning.loop.on_tensorflow import shared_tensor
+
+            if (shared := shared_tensor(array)) is not None:
+                return shared
         floats = array.dtype.kind == "f"
         return keras.ops.convert_to_tensor(array, keras.config.floatx() if floats else None)
 

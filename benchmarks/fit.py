@@ -3,7 +3,7 @@
 python -m benchmarks.fit [MODELS...]        # on the backend in KERAS_BACKEND
 """
 
-import functools
+import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ import typer
 from keras import layers
 
 import keras_demon
-from benchmarks.timing import print_table, race
+from benchmarks.timing import Timing, print_table
 
 
 def _dense(widths: list[int]) -> list[Any]:
@@ -28,14 +28,32 @@ MODELS: dict[str, tuple[Callable[[], list[Any]], int, int, int]] = {
 }
 
 
-def epoch(name: str, optimizer: Any, jit_compile: bool | str) -> Callable[[], Any]:
-    make_layers, width, batch_size, steps = MODELS[name]
-    keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((width,)), *make_layers(), layers.Dense(1)])
-    model.compile(optimizer, "mse", jit_compile=jit_compile)
-    x = np.random.default_rng(0).standard_normal((batch_size * steps, width), dtype="float32")
-    callbacks = [keras_demon.FitHorizon()] if isinstance(optimizer, keras_demon.Optimizer) else []
-    return functools.partial(model.fit, x, x[:, 0], batch_size, verbose=0, callbacks=callbacks)
+class Contender(keras.callbacks.Callback):
+    """Clocks the batches of `fit` alone: around them, tf.data waits for a coarse timer."""
+
+    def __init__(self, name: str, optimizer: Any, jit_compile: bool | str) -> None:
+        super().__init__()
+        make_layers, width, self._batch_size, steps = MODELS[name]
+        keras.utils.set_random_seed(0)
+        self._net = keras.Sequential([keras.Input((width,)), *make_layers(), layers.Dense(1)])
+        self._net.compile(optimizer, "mse", jit_compile=jit_compile)
+        self._x = np.random.default_rng(0).standard_normal((self._batch_size * steps, width), "f")
+        self._others = (
+            [keras_demon.FitHorizon()] if isinstance(optimizer, keras_demon.Optimizer) else []
+        )
+        self.starts: list[list[float]] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.starts[-1].append(time.perf_counter())
+
+    def epoch(self) -> None:
+        self.starts.append([])
+        callbacks = [self, *self._others]
+        self._net.fit(self._x, self._x[:, 0], self._batch_size, verbose=0, callbacks=callbacks)
+
+    def timing(self) -> Timing:
+        first, *later = map(np.diff, self.starts)
+        return Timing(first[0], float(np.median([steps[1:].mean() for steps in later])))
 
 
 def main(
@@ -44,20 +62,18 @@ def main(
     rows = []
     modes: list[bool | str] = ["auto", True] if keras.config.backend() == "tensorflow" else ["auto"]
     for name in models or MODELS:
-        steps = MODELS[name][-1]
         for make in (keras.optimizers.Adam, lambda: keras.optimizers.SGD(1e-3, momentum=0.9)):
             for mode in modes:
                 twin = keras_demon.from_keras(make())
-                contenders = {"stock": epoch(name, make(), mode), "ours": epoch(name, twin, mode)}
-                stock, ours = race(contenders, rounds=3).values()
-                times = [
-                    1e3 * stock.later / steps,
-                    1e3 * ours.later / steps,
-                    stock.later / ours.later,
-                ]
+                pair = Contender(name, make(), mode), Contender(name, twin, mode)
+                for _ in range(6):
+                    for contender in pair:
+                        contender.epoch()
+                stock, ours = (contender.timing() for contender in pair)
+                times = [1e3 * stock.later, 1e3 * ours.later, stock.later / ours.later]
                 rows.append([name, type(twin).__name__, mode, *times, stock.first, ours.first])
     header = ["model", "optimizer", "jit_compile", "stock ms", "Demon ms", "speed-up"]
-    header += ["stock first epoch s", "Demon first epoch s"]
+    header += ["stock first s", "Demon first s"]
     print_table(f"One step of fit on {keras.config.backend()}", header, rows)
 
 

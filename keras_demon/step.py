@@ -82,7 +82,8 @@ class _DeviceStep:
         """A large weight gets a program of its own, in which its passes follow one another while
         it is still in the cache. Not if its gradient is rescaled, which would add two passes."""
         clipped = any(name in self._optimizer.settings for name in CLIPPING)
-        apart, programs = {}, {}
+        apart = {}
+        programs: dict[tuple[str, bool], Callable[..., None]] = {}
         for place, block in enumerate(self._blocks):
             large = math.prod(block.shape) >= APART_FROM and not block.is_packed
             if large and not (clipped or block.overwritten or self._divisor != 1):

@@ -191,7 +191,7 @@ class Optimizer(keras.optimizers.Optimizer):
         else:
             raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
         gradients = check_gradients(self.state, self.backend, grads, indices)
-        given = tuple(gradients)
+        given, self.clock.is_fresh = tuple(gradients), False
         self.backend.run(
             self,
             (given, self.jit_compile, *self._option_values().values()),

@@ -19,14 +19,11 @@ class Clock:
         self.horizon = optimizer.new_variable("horizon", 0, "int")  # 0 stands for none.
         self.given_horizon: int | None = None  # From the user, and not from a callback.
         self.has_horizon = False  # A traced step cannot look at the variable.
+        self.is_fresh = True  # No step was taken, and no state restored.
 
     @property
     def step(self) -> int:
         return max(int(self.calls.numpy()) - int(self.start.numpy()), 0)
-
-    @property
-    def is_held(self) -> bool:
-        return int(self.start.numpy()) == MAX_STEPS
 
     def set_horizon(self, total_steps: int) -> None:
         self.horizon.assign(check_count("total_steps", total_steps))
@@ -34,7 +31,7 @@ class Clock:
 
     def notice_horizon(self) -> None:
         """Call after the variables were restored."""
-        self.has_horizon = bool(self.horizon.numpy())
+        self.has_horizon, self.is_fresh = bool(self.horizon.numpy()), False
 
     def move_to(self, step: int) -> None:
         """Put the schedules at `step`. Bias correction and Keras's schedules run on unmoved."""

@@ -102,6 +102,7 @@ def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | 
             f"optimizer's: {reason}.",
             stacklevel=2,
         )
+        _undo_wrappers_load(optimizer)
         return None
     arrays = {name: np.asarray(store[name]) for name in names}
     write(_run_entries(optimizer), arrays)
@@ -133,6 +134,16 @@ def _reason_to_skip(optimizer: Any, about: dict[str, Any], is_reloaded: bool) ->
             "`optimizer.build(model.trainable_variables)` before `load_weights`"
         )
     return None
+
+
+def _undo_wrappers_load(optimizer: Any) -> None:
+    """Keras's wrappers, such as LossScaleOptimizer, load the inner variables without asking."""
+    clock = optimizer.clock
+    if clock.is_fresh and int(clock.calls.numpy()):
+        optimizer.reset()
+        clock.horizon.assign(clock.given_horizon or 0)
+        for name, setting in optimizer.settings.items():
+            setattr(optimizer, name, setting.source)
 
 
 def slots_of(optimizer: Any, index: int) -> dict[str, np.ndarray]:

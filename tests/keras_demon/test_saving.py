@@ -49,6 +49,18 @@ def test_pretrained_weights_leave_a_fresh_optimizer_alone(
     assert_close(numbers(model.optimizer.variables), numbers(untouched.variables), tolerance=0)
 
 
+def test_pretrained_weights_leave_a_fresh_optimizer_alone_inside_a_loss_scaler(tmp_path):
+    scaled = keras.optimizers.LossScaleOptimizer
+    trained(scaled(keras_demon.DemonAdam(total_steps=8))).save_weights(tmp_path / "a.weights.h5")
+    model, inner, untouched = small_model(1), *(keras_demon.DemonAdam(1e-5) for _ in range(2))
+    model.compile(scaled(inner), "mse")
+    for optimizer in (model.optimizer, untouched):
+        optimizer.build(model.trainable_variables)
+    with pytest.warns(UserWarning, match="another run"):
+        model.load_weights(tmp_path / "a.weights.h5")
+    assert_close(numbers(inner.variables), numbers(untouched.variables), tolerance=0)
+
+
 def test_a_changed_rate_and_a_found_horizon_are_restored(tmp_path):
     model = small_model()
     model.compile(keras_demon.DemonSGD(0.1), "mse")

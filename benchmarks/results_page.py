@@ -112,7 +112,7 @@ def page(runs: pd.DataFrame) -> str:
 
 
 def stored_runs() -> pd.DataFrame:
-    return pd.read_csv(DOCS / "results.csv", converters={"schedule": str, "momentum_schedule": str})
+    return pd.read_csv(DOCS / "results.csv", keep_default_na=False, na_values={"test": [""]})
 
 
 def main(folders: Annotated[list[Path] | None, typer.Argument()] = None) -> None:

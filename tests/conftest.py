@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -13,6 +14,10 @@ if BACKEND == "tensorflow":
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
     )
+
+    # Strategies in one process clash over their collectives' keys, unless each has its own.
+    bases = itertools.count(step=100000)
+    tf.distribute.MirroredStrategy._collective_key_base = property(lambda _: next(bases))
 elif BACKEND == "jax":
     import jax
 

@@ -32,8 +32,6 @@ class NoMergeCall(tf.distribute.MirroredStrategy):
 
 
 def mirrored(count, kind=tf.distribute.MirroredStrategy):
-    # Strategies in one process clash over their collectives' keys, unless each has its own.
-    tf.distribute.MirroredStrategy._collective_key_base += 100000
     return kind([f"CPU:{i}" for i in range(count)])
 
 

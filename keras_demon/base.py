@@ -204,6 +204,13 @@ class Optimizer(keras.optimizers.Optimizer):
         if constrained := [weight for weight in updated if weight.constraint is not None]:
             self.backend.constrain(constrained)
 
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        super().finalize_variable_values(var_list)
+        # On JAX each weight now shares its average's buffer, which the next `fit` would free twice.
+        for average in self.state.averages if self.built else ():
+            if average is not None:
+                average.assign(ops.copy(average.value))
+
     def new_variable(
         self,
         name: str,

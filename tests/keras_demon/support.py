@@ -42,7 +42,7 @@ def variables(values, dtype=None):
 
 
 def tensors(values):
-    return [None if x is None else keras.ops.convert_to_tensor(x) for x in values]
+    return [None if x is None else keras.ops.convert_to_tensor(x, str(x.dtype)) for x in values]
 
 
 def numbers(weights):

@@ -49,7 +49,11 @@ def test_a_loss_scaler_is_kept_and_other_optimizers_are_refused():
 @pytest.mark.backend("jax")
 def test_the_package_works_without_tensorflow_and_torch():
     program = (
-        "import sys; sys.modules['tensorflow'] = sys.modules['torch'] = None\n"
+        "import sys\n"
+        "class Absent:\n"
+        "    def find_spec(self, name, *rest):\n"
+        "        if name in ('tensorflow', 'torch'): raise ModuleNotFoundError(name)\n"
+        "sys.meta_path.insert(0, Absent())\n"
         "import keras, keras_demon\n"
         "weight = keras.Variable(1.0)\n"
         "keras_demon.DemonSGD(0.25, total_steps=2).apply([1.0], [weight])\n"

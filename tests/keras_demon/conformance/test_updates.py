@@ -162,9 +162,13 @@ def test_half_precision_weights_are_updated_in_float32(name, dtype, tolerance):
 @pytest.fixture
 def allow_float64():
     before = keras.config.x64_mode()
-    keras.config.set_x64_mode("enable_x64" if BACKEND == "jax" else "explicit_x64")
+    keras.config.set_x64_mode("explicit_x64")
     yield
     keras.config.set_floatx("float32")
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_explicit_x64_dtypes", "warn")  # Keras sets it, but never back.
     keras.config.set_x64_mode(before)
 
 

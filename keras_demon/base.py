@@ -205,9 +205,12 @@ class Optimizer(keras.optimizers.Optimizer):
             self.backend.constrain(constrained)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        calls = self.clock.calls
+        if not self.use_ema or (self.backend.is_concrete(calls.value) and not calls.numpy()):
+            return  # Before the first step the averages are zeros, and would wipe the weights.
         super().finalize_variable_values(var_list)
         # On JAX each weight now shares its average's buffer, which the next `fit` would free twice.
-        for average in self.state.averages if self.built else ():
+        for average in self.state.averages:
             if average is not None:
                 average.assign(ops.copy(average.value))
 

@@ -151,6 +151,15 @@ def test_a_file_of_format_1_resumes():
     assert_close(resumed.get_weights(), unbroken.get_weights())
 
 
+def test_a_second_fit_with_a_moving_average_equals_one_after_loading(tmp_path):
+    model = trained(keras_demon.DemonAdam(total_steps=8, use_ema=True))
+    model.save(tmp_path / "a.keras")
+    loaded = keras.saving.load_model(tmp_path / "a.keras")
+    for each in (model, loaded):
+        fit(each, epochs=1)
+    assert_close(model.get_weights(), loaded.get_weights(), 1e-7)
+
+
 def test_swapping_in_the_moving_average_works_as_with_stock_keras():
     def validation_losses(optimizer):
         model = small_model()

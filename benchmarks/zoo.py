@@ -1,6 +1,5 @@
 """Speed, memory and short runs of the zoo's problems, under TensorFlow on Linux."""
 
-import importlib
 import multiprocessing
 import os
 import resource
@@ -156,8 +155,6 @@ def speed(
 def peak_mb(name: str, data_dir: Path | None, full: bool, cache: str, whole: bool) -> list[float]:
     """The data's size and this process's peak, after reading all that is loaded and three steps."""
     os.environ["KERAS_DEMON_CACHE"] = cache
-    for decoder in ("nltk", "PIL.Image"):  # Or only the process that decodes would hold their code.
-        importlib.import_module(decoder)
     problem = model_zoo.get(name)
     batch_size, _ = sizes(problem, full)
     splits = problem.load(data_dir, limit=None if whole else 3 * batch_size, batch_size=batch_size)

@@ -14,6 +14,7 @@ from keras import ops
 from keras_demon import backends, keras_hooks, saving
 from keras_demon.backends.base import Shape
 from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
+from keras_demon.clipping import CLIPPING
 from keras_demon.clock import Clock
 from keras_demon.gradients import check_gradients
 from keras_demon.hyperparameters import Hyperparameter, describe, form_of
@@ -84,12 +85,8 @@ class Optimizer(keras.optimizers.Optimizer):
                 f"{type(self).__name__} has no argument {key}={value!r}. "
                 + suggestion(key, self.argument_names())
             )
-        clipping = {
-            "clipnorm": clipnorm,
-            "clipvalue": clipvalue,
-            "global_clipnorm": global_clipnorm,
-        }
-        clipping = {key: None if limit == 0 else limit for key, limit in clipping.items()}
+        limits = zip(CLIPPING, (clipnorm, clipvalue, global_clipnorm), strict=True)
+        clipping = {key: None if limit == 0 else limit for key, limit in limits}
         accumulation = gradient_accumulation_steps or None
         super().__init__(
             learning_rate=lambda: self.learning_rate,  # Keras then makes no variable of its own.
@@ -145,7 +142,19 @@ class Optimizer(keras.optimizers.Optimizer):
         """The new statistics, from all gradients, before any weight moves. It may change `h`."""
         return {}
 
+    def rests(self) -> bool:
+        """Whether `rule` changes nothing where the gradient is 0, so that it can skip such rows."""
+        return False
+
+    def is_linear(self) -> bool:
+        """Whether `rule` has no slots, and only adds a multiple of the gradient to the weight."""
+        return False
+
     # Training.
+
+    @property
+    def observes(self) -> bool:
+        return type(self).observe is not Optimizer.observe
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
@@ -161,6 +170,7 @@ class Optimizer(keras.optimizers.Optimizer):
             )
         with self.backend.variable_scope(), keras_hooks.without_stock_accumulators(self):
             super().build(list(variables))
+        keras_hooks.check_after_build(self, list(variables))
         self.state = State(self)
         self.backend.offer_to_checkpoints(self, "slots")
         self._finish_loading()
@@ -337,7 +347,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "total_steps": self.clock.given_horizon}
         config |= {"jit_compile": self.jit_compile, **self._option_values()}
-        config |= dict.fromkeys(("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"))
+        config |= dict.fromkeys(("weight_decay", *CLIPPING))
         for name, setting in self.settings.items():
             config[name] = keras.saving.serialize_keras_object(setting.current_source())
         patterns, keys = keras_hooks.decay_exclusions(self)

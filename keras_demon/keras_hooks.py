@@ -15,11 +15,33 @@ def _private(owner: Any, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:
-        raise RuntimeError(
-            f"keras-demon does not support Keras {keras.__version__}: it relies on "
-            f"`{type(owner).__name__}.{name}`, which is gone. Upgrade keras-demon, or install "
-            "an earlier Keras."
-        ) from None
+        raise _changed(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def _changed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"keras-demon does not support Keras {keras.__version__}: it relies on `{name}`, which is "
+        "gone or has changed. Upgrade keras-demon, or install an earlier Keras."
+    )
+
+
+def check_after_build(optimizer: Any, weights: list[Variable]) -> None:
+    """A private part that kept its name, but means another thing now, could update wrongly."""
+    counter, averages = apply_counter(optimizer), moving_averages(optimizer)
+    expectations = {
+        "_trainable_variables": list(map(id, built_weights(optimizer))) == list(map(id, weights)),
+        "_get_variable_index": all(
+            weights[index] is weight
+            for index, weight in zip(weight_indices(optimizer, weights), weights, strict=True)
+        ),
+        "_iterations": any(variable is counter for variable in optimizer.variables),
+        "_track_variable": any(variable is optimizer.plateaus for variable in optimizer.variables),
+        "_model_variables_moving_average": len(averages) == len(weights) * optimizer.use_ema
+        and all(x is None or x.shape == w.shape for x, w in zip(averages, weights, strict=False)),
+    }
+    for name, holds in expectations.items():
+        if not holds:
+            raise _changed(f"Optimizer.{name}")
 
 
 def apply_counter(optimizer: Any) -> Variable:
@@ -125,9 +147,17 @@ def keep_model_usable() -> None:
 
 
 def in_stateless_scope() -> bool:
-    module = sys.modules["keras.src.backend.common.stateless_scope"]
-    return _private(module, "in_stateless_scope")()
+    name = "keras.src.backend.common.stateless_scope"
+    if name not in sys.modules:
+        raise _changed(name)
+    return _private(sys.modules[name], "in_stateless_scope")()
 
 
 def stored_value(variable: Variable) -> Any:
     return _private(variable, "_value")
+
+
+def check_stored_value(variable: Variable) -> None:
+    """On torch, the update writes into such tensors."""
+    if stored_value(variable) is not variable.value:
+        raise _changed("Variable._value")

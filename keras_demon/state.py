@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -23,17 +24,27 @@ class Block:
 
     indices: list[int]
     shapes: list[Shape]
-    dtype: str
+    weight_dtype: str
     decays: bool
     overwritten: bool  # Its "gradient" is its next value, as for Keras's float8 scales.
     slots: dict[str, Variable] = field(default_factory=dict)
     accumulator: Variable | None = None
 
+    @cached_property
+    def dtype(self) -> str:
+        """The precision of its slots and arithmetic."""
+        return working_dtype(self.weight_dtype)
+
+    @property
+    def kind(self) -> tuple[str, bool]:
+        """Blocks of one kind go through the same equations."""
+        return self.weight_dtype, self.decays
+
     @property
     def is_packed(self) -> bool:
         return len(self.indices) > 1
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return (sum(map(math.prod, self.shapes)),) if self.is_packed else self.shapes[0]
 
@@ -59,13 +70,13 @@ class State:
         for index, (weight, shape) in enumerate(zip(self.weights, self.shapes, strict=True)):
             overwritten = getattr(weight, "overwrite_with_gradient", False)
             decays = keras_hooks.decays(optimizer, weight)
-            block = Block([index], [shape], working_dtype(weight.dtype), decays, overwritten)
+            dtype = keras.backend.standardize_dtype(weight.dtype)
+            block = Block([index], [shape], dtype, decays, overwritten)
             if math.prod(shape) > PACK_UP_TO or overwritten or keras_hooks.layout(weight):
                 singles.append(block)
             else:
                 device = getattr(getattr(weight, "value", weight), "device", None)
-                dtype = keras.backend.standardize_dtype(weight.dtype)
-                small[dtype, decays, str(device)].append(block)
+                small[block.kind, str(device)].append(block)
         packs = []
         for blocks in small.values():
             if len(blocks) < PACK_AT_LEAST:
@@ -73,7 +84,7 @@ class State:
             else:
                 indices = [block.indices[0] for block in blocks]
                 shapes = [self.shapes[index] for index in indices]
-                packs.append(Block(indices, shapes, blocks[0].dtype, blocks[0].decays, False))
+                packs.append(Block(indices, shapes, *blocks[0].kind, False))
         return sorted(singles + packs, key=lambda block: block.indices)
 
     def _add_variables(self, optimizer: Any, block: Block) -> None:
@@ -91,6 +102,10 @@ class State:
             block.slots = {name: add(name, value) for name, value in optimizer.slots().items()}
         if optimizer.gradient_accumulation_steps:
             block.accumulator = add("gradient_accumulator", 0.0, per_replica=True)
+
+    def variables_of(self, block: Block) -> list[Variable]:
+        """The weight and the slots of a block that is not packed."""
+        return [self.weights[block.indices[0]], *block.slots.values()]
 
     @property
     def variables(self) -> list[Variable]:

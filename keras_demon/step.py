@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
-from keras_demon.backends.base import Device, Replicas
+from keras_demon.backends.base import Device, Job, Replicas, Slices
+from keras_demon.clipping import Clipping
+from keras_demon.rule import BlockRule
+from keras_demon.sparse import SparseUpdate
 from keras_demon.state import Block
 from keras_demon.tensors import Tensor, working_dtype
 
-CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 APART_FROM = 2**20
 
 
@@ -36,12 +37,12 @@ class Step:
 
         def sum_and_update() -> None:
             own = self._each(_DeviceStep.take_accumulated) if self._accumulation else gathered
-            summed[:] = self._each(_DeviceStep.densify, self._replicas.sum(own))
+            summed[:] = self._each(_DeviceStep.settle, self._replicas.sum(own))
             if self._replicas.count == 1:
                 update()
             else:  # Keras's loss scaler sees only the first replica's overflow.
                 with first.device.scope():
-                    finite = first.all_finite(summed[0])
+                    finite = first.is_finite(summed[0])
                 self._replicas.when(finite, update)
 
         first = self._copies[0]
@@ -69,43 +70,61 @@ class _DeviceStep:
         self.device = device
         self._optimizer, self._state = optimizer, optimizer.state
         self._accumulation = optimizer.gradient_accumulation_steps
-        self._divisor = (optimizer.loss_scale_factor or 1) * (self._accumulation or 1)
+        self._clipping = Clipping(optimizer, device)
         self._place = {index: place for place, index in enumerate(indices)}
-        self._blocks = [b for b in self._state.blocks if self._place.keys() & b.indices]
+        self._blocks = [b for b in self._state.blocks if any(i in self._place for i in b.indices)]
+        moved = (block for block in self._blocks if not block.overwritten)
+        self._rules = {block.kind: BlockRule(optimizer, block, device) for block in moved}
+        self._evaluate = device.formula(self._evaluate_settings, self._setting_variables())
         self.accumulate = device.compile(self._accumulate)
-        self.all_finite = device.compile(self._all_finite)
+        self._finite = device.compile(self._all_finite)
         self._apply_rule = device.compile(self._apply_rule_to_blocks)
         self._average = device.compile(self._average_weights)
         self._apart = self._choose_blocks_apart() if device.uses_xla else {}
+        self._sparse: dict[int, SparseUpdate] = {}
 
     def _choose_blocks_apart(self) -> dict[int, Callable[..., None]]:
         """A large weight gets a program of its own, in which its passes follow one another while
         it is still in the cache. Not if its gradient is rescaled, which would add two passes."""
-        clipped = any(name in self._optimizer.settings for name in CLIPPING)
-        apart = {}
-        programs: dict[tuple[str, bool], Callable[..., None]] = {}
-        for place, block in enumerate(self._blocks):
-            large = math.prod(block.shape) >= APART_FROM and not block.is_packed
-            if large and not (clipped or block.overwritten or self._divisor != 1):
-                program = self.device.compile(functools.partial(self._apply_rule_apart, block))
-                apart[place] = programs.setdefault((block.dtype, block.decays), program)
-        return apart
+        programs = {
+            kind: self.device.compile(functools.partial(self._apply_rule_apart, rule))
+            for kind, rule in self._rules.items()
+        }
+        return {
+            place: programs[block.kind]
+            for place, block in enumerate(self._blocks)
+            if math.prod(block.shape) >= APART_FROM
+            and not (block.is_packed or block.overwritten or self._clipping.changes_gradients)
+        }
 
     def gather(self, gradients: list[Tensor]) -> list[Tensor]:
-        def of_weight(block: Block, index: int) -> Tensor:
-            if index not in self._place:
-                return ops.zeros(self._state.shapes[index], block.dtype)
-            return self.device.cast(gradients[self._place[index]], block.dtype)
+        device, places = self.device, self._place
 
-        return [
-            self.device.join([self.device.dense(of_weight(block, i)) for i in block.indices])
-            if block.is_packed
-            else of_weight(block, block.indices[0])
-            for block in self._blocks
-        ]
+        def of_block(block: Block) -> Tensor:
+            dtype = block.dtype
+            parts = [
+                device.cast(gradients[places[index]], dtype)
+                if index in places
+                else ops.zeros(self._state.shapes[index], dtype)
+                for index in block.indices
+            ]
+            if block.is_packed:
+                return device.join(list(map(device.dense, parts, block.shapes)))
+            return parts[0]
+
+        return list(map(of_block, self._blocks))
 
     def densify(self, gradients: list[Tensor]) -> list[Tensor]:
-        return list(map(self.device.dense, gradients))
+        return [self.device.dense(g, b.shape) for g, b in zip(gradients, self._blocks, strict=True)]
+
+    def settle(self, gradients: list[Tensor]) -> list[Tensor | Slices]:
+        """Each gradient as a dense tensor, or as the slices that `update` will work from."""
+        if self._optimizer.observes:
+            return self.densify(gradients)
+        return [
+            self.device.slices(gradient) or self.device.dense(gradient, block.shape)
+            for block, gradient in zip(self._blocks, gradients, strict=True)
+        ]
 
     def _accumulate(self, gradients: list[Tensor]) -> None:
         for block, gradient in zip(self._blocks, gradients, strict=True):
@@ -125,104 +144,101 @@ class _DeviceStep:
     def _all_finite(self, gradients: list[Tensor]) -> Tensor:
         return ops.isfinite(sum(ops.cast(ops.sum(g * 0), "float32") for g in gradients))
 
-    def update(self, gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
-        # Packing stays outside the compiled rule: there it would make XLA compile for seconds.
+    def is_finite(self, gradients: list[Tensor | Slices]) -> Tensor:
+        pad = self.device.pad
+        return self._finite([pad(g).values if isinstance(g, Slices) else g for g in gradients])
+
+    def update(self, gradients: list[Tensor | Slices], scheduled: dict[str, Tensor]) -> None:
         device, weights = self.device, self._state.weights
+        sparse = {place: g for place, g in enumerate(gradients) if isinstance(g, Slices)}
+        for place in sparse.keys() - self._sparse.keys():
+            block = self._blocks[place]
+            self._sparse[place] = SparseUpdate(self._optimizer, block, device, self._clipping)
+        measured = sparse if self._clipping.is_global else {}
+        norms = [self._sparse[place].squared_norm(slices) for place, slices in measured.items()]
+        dense = [None if place in sparse else g for place, g in enumerate(gradients)]
+
+        # Packing stays outside the compiled rule: there it would make XLA compile for seconds.
         packs = [block for block in self._blocks if block.is_packed]
         before = [device.join([device.read(weights[i]) for i in pack.indices]) for pack in packs]
-        after, values = self._apply_rule(gradients, before, scheduled)
+        after, values = self._apply_rule(dense, norms, before, scheduled)
+        for place, slices in sparse.items():
+            self._sparse[place](slices, values)
         for place, program in self._apart.items():
-            block = self._blocks[place]
-            variables = [weights[block.indices[0]], *block.slots.values()]
-            program(list(map(device.own, variables)), gradients[place], values)
+            if place not in sparse:
+                variables = self._state.variables_of(self._blocks[place])
+                program(list(map(device.own, variables)), gradients[place], values)
         for pack, flat in zip(packs, after, strict=True):
             parts = zip(pack.indices, device.split(flat, pack.shapes), strict=True)
             device.write_all([(weights[i], part) for i, part in parts if i in self._place])
 
     def _apply_rule_to_blocks(
-        self, gradients: list[Tensor], packs: list[Tensor], scheduled: dict[str, Tensor]
+        self,
+        gradients: list[Tensor | None],
+        other_norms: list[Tensor],
+        packs: list[Tensor],
+        scheduled: dict[str, Tensor],
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Returns the new packed weights, and this step's values if any blocks are left apart."""
-        device, weights = self.device, self._state.weights
-        values = self._optimizer.settings.evaluate(device.read) | scheduled
-        h = SimpleNamespace(**values, step=ops.cast(self._updates() + 1, working_dtype()))
-        blocks, kept = [], []
-        for block, gradient in zip(self._blocks, gradients, strict=True):
+        """Returns the new packed weights, and this step's values if any blocks are left over."""
+        device, clipping = self.device, self._clipping
+        h, kept = SimpleNamespace(**self._evaluate(), **scheduled), {}
+        for place, (block, gradient) in enumerate(zip(self._blocks, gradients, strict=True)):
             if block.overwritten:
-                device.write(weights[block.indices[0]], gradient)
-            else:
-                blocks.append(block)
-                kept.append(gradient)
-        kept = self._clip(
-            blocks, kept if self._divisor == 1 else [g / self._divisor for g in kept], h
-        )
-        slots = [{name: device.read(v) for name, v in block.slots.items()} for block in blocks]
-        self._prepare(h, kept, slots)
+                device.write(self._state.weights[block.indices[0]], gradient)
+            elif gradient is not None:
+                kept[place] = gradient
+        if clipping.is_global and (kept or other_norms):
+            clipping.measure([*map(clipping.squared_norm, kept.values()), *other_norms], h)
+        if clipping.changes_gradients:
+            kept = {place: clipping.apply(self._blocks[place], g, h) for place, g in kept.items()}
+        self._prepare(h, kept)
 
-        in_dtype = {dtype: self._cast_all(h, dtype) for dtype in {block.dtype for block in blocks}}
-        packed_weights, results = iter(packs), []
-        for block, gradient, old in zip(blocks, kept, slots, strict=True):
-            move = functools.partial(self._move, block, in_dtype[block.dtype])
-            first, variables = weights[block.indices[0]], list(block.slots.values())
+        in_kind = {kind: rule.hyperparameters(vars(h)) for kind, rule in self._rules.items()}
+        jobs: dict[tuple[str, bool], list[Job]] = {kind: [] for kind in self._rules}
+        results: list[Tensor] = []
+        for place, gradient in kept.items():
+            block = self._blocks[place]
             if block.is_packed:
-                weight, *new = move(gradient, next(packed_weights), *old.values())
-                results.append(device.cast(weight, keras.backend.standardize_dtype(first.dtype)))
-                for variable, value, before in zip(variables, new, old.values(), strict=True):
-                    device.write(variable, self._only_where_given(block, value, before))
-            elif not any(block is self._blocks[place] for place in self._apart):
-                device.rewrite([first, *variables], move, gradient)
-        return results, vars(h) if self._apart else {}
+                weight = packs[len(results)]
+                results.append(self._move_pack(block, in_kind[block.kind], gradient, weight))
+            elif place not in self._apart:
+                jobs[block.kind].append((gradient, self._state.variables_of(block)))
+        for kind, rule in self._rules.items():
+            device.rewrite(rule, in_kind[kind], jobs[kind])
+        left_over = self._apart or any(gradient is None for gradient in gradients)
+        return results, vars(h) if left_over else {}
 
     def _apply_rule_apart(
-        self, like: Block, variables: list[Any], gradient: Tensor, values: dict[str, Tensor]
+        self, rule: BlockRule, variables: list[Any], gradient: Tensor, values: dict[str, Tensor]
     ) -> None:
-        h = self._cast_all(SimpleNamespace(**values), like.dtype)
-        self.device.rewrite(variables, functools.partial(self._move, like, h), gradient)
+        self.device.rewrite(rule, rule.hyperparameters(values), [(gradient, variables)])
 
-    def _move(
-        self, block: Block, h: Any, gradient: Tensor, weight: Tensor, *slots: Tensor
-    ) -> list[Tensor]:
-        weight = self.device.cast(weight, block.dtype)
-        if block.decays and "weight_decay" in self._optimizer.settings:
-            rate = h.learning_rate if self._optimizer.scale_weight_decay else 1
-            weight = weight - weight * (h.weight_decay * rate)
-        elif self.device.uses_xla:
-            # XLA's CPU kernel for a lone addition is slower than for one with a product in it.
-            weight = weight * (1 + 0 * h.learning_rate)
-        named = dict(zip(block.slots, slots, strict=True))
-        weight, new = self._optimizer.rule(weight, gradient, named, h)
-        return [weight, *(new[name] for name in block.slots)]
+    def _move_pack(self, block: Block, h: Any, gradient: Tensor, weight: Tensor) -> Tensor:
+        old = list(map(self.device.read, block.slots.values()))
+        weight, *new = self._rules[block.kind](h, gradient, weight, *old)
+        new = [self._only_where_given(block, *pair) for pair in zip(new, old, strict=True)]
+        self.device.write_all(list(zip(block.slots.values(), new, strict=True)))
+        return self.device.cast(weight, block.weight_dtype)
 
-    def _cast_all(self, h: SimpleNamespace, dtype: str) -> SimpleNamespace:
-        if dtype == working_dtype():
-            return h
-        return SimpleNamespace(**keras.tree.map_structure(lambda x: ops.cast(x, dtype), vars(h)))
+    def _setting_variables(self) -> list[Any]:
+        clock, settings = self._optimizer.clock, self._optimizer.settings
+        numbers = [s.variable for _, s in settings.items() if s.variable is not None]
+        return [clock.calls, clock.start, clock.horizon, *numbers]
 
-    def _prepare(self, h: Any, gradients: list[Tensor], slots: list[dict[str, Tensor]]) -> None:
-        variables = self._state.statistics
-        statistics = {name: self.device.read(variable) for name, variable in variables.items()}
-        for name, value in self._optimizer.observe(statistics, gradients, slots, h).items():
-            self.device.write(variables[name], value)
+    def _evaluate_settings(self) -> dict[str, Any]:
+        step = ops.cast(self._updates() + 1, working_dtype())
+        return self._optimizer.settings.evaluate(self.device.read) | {"step": step}
+
+    def _prepare(self, h: Any, gradients: dict[int, Tensor]) -> None:
+        read, variables = self.device.read, self._state.statistics
+        if self._optimizer.observes:
+            old = {name: read(variable) for name, variable in variables.items()}
+            blocks = (self._blocks[place] for place in gradients)
+            slots = [{name: read(v) for name, v in block.slots.items()} for block in blocks]
+            new = self._optimizer.observe(old, list(gradients.values()), slots, h)
+            for name, value in new.items():
+                self.device.write(variables[name], value)
         self._optimizer.prepare(h)
-
-    def _clip(self, blocks: list[Block], gradients: list[Tensor], h: Any) -> list[Tensor]:
-        cast, settings = self.device.cast, self._optimizer.settings
-        pairs = list(zip(blocks, gradients, strict=True))
-        if "clipvalue" in settings:
-            limits = [cast(h.clipvalue, block.dtype) for block in blocks]
-            return [ops.clip(g, -limit, limit) for g, limit in zip(gradients, limits, strict=True)]
-        if "global_clipnorm" in settings and pairs:
-            squares = sum(cast(ops.sum(g * g), working_dtype()) for g in gradients)
-            scale = _shrinkage(squares, h.global_clipnorm)
-            return [g * cast(scale, block.dtype) for block, g in pairs]
-        if "clipnorm" in settings:
-            return [self._clip_each(block, g, cast(h.clipnorm, block.dtype)) for block, g in pairs]
-        return gradients
-
-    def _clip_each(self, block: Block, gradient: Tensor, limit: Tensor) -> Tensor:
-        parts = self.device.split(gradient, block.shapes) if block.is_packed else [gradient]
-        clipped = [part * _shrinkage(ops.sum(part * part), limit) for part in parts]
-        return self.device.join(clipped) if block.is_packed else clipped[0]
 
     def _only_where_given(self, block: Block, new: Tensor, old: Tensor) -> Tensor:
         """A weight that has no gradient keeps its part of a packed slot."""
@@ -255,8 +271,3 @@ class _DeviceStep:
 
     def _updates(self) -> Tensor:
         return self._calls() // self._accumulation if self._accumulation else self._calls()
-
-
-def _shrinkage(squared_norm: Tensor, limit: Tensor) -> Tensor:
-    norm = ops.sqrt(squared_norm)
-    return ops.where(norm <= limit, ops.ones_like(norm), limit / norm)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
@@ -14,6 +14,16 @@ Shape: TypeAlias = tuple[int, ...]
 # Takes a list of gradients for each device, and the values of Keras's own schedules.
 Program: TypeAlias = Callable[[list[list[Tensor]], dict[str, Tensor]], None]
 Runner: TypeAlias = Callable[[list[Tensor], dict[str, Tensor]], None]
+# From the hyperparameters, a gradient and some variables' values to their new values.
+Rule: TypeAlias = Callable[..., list[Tensor]]
+Job: TypeAlias = tuple[Tensor, list[Variable]]  # A gradient, and the variables that it moves.
+
+
+class Slices(NamedTuple):
+    """A sparse gradient: `values[i]` belongs to row `indices[i]`, and a row may come twice."""
+
+    indices: Tensor
+    values: Tensor
 
 
 class Device:
@@ -35,12 +45,11 @@ class Device:
         for variable, value in pairs:
             self.write(variable, value)
 
-    def rewrite(
-        self, variables: list[Variable], function: Callable[..., list[Tensor]], other: Tensor
-    ) -> None:
-        """Set `variables` to `function(other, *their values)`, which works element by element."""
-        values = function(other, *map(self.read, variables))
-        self.write_all(list(zip(variables, values, strict=True)))
+    def rewrite(self, rule: Rule, h: Any, jobs: Sequence[Job]) -> None:
+        """Apply `rule`, which works element by element, for each job."""
+        for gradient, variables in jobs:
+            values = rule(h, gradient, *map(self.read, variables))
+            self.write_all(list(zip(variables, values, strict=True)))
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -49,13 +58,30 @@ class Device:
         """`function`, which may read and write variables, as one program."""
         return function
 
+    def formula(self, function: Callable[[], Any], variables: list[Variable]) -> Callable[[], Any]:
+        """`function`, which only reads `variables`, in the form that is quickest to call."""
+        return function
+
+    def choose(
+        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
+    ) -> None:
+        (then if condition else other)()
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """`tensor`, which may be sparse, in another precision."""
         return ops.cast(tensor, dtype)
 
-    def dense(self, gradient: Tensor) -> Tensor:
-        """Adds up the slices of a sparse gradient, which may name a row twice."""
+    def dense(self, gradient: Tensor, shape: Shape) -> Tensor:
+        """Adds up the slices of a sparse gradient."""
         return gradient
+
+    def slices(self, gradient: Tensor) -> Slices | None:
+        """The gradient's slices, if it is sparse and this device gains by leaving it so."""
+        return None
+
+    def pad(self, slices: Slices) -> Slices:
+        """The same gradient in one of a few lengths, since each length costs a compilation."""
+        return slices
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return ops.concatenate([ops.reshape(tensor, (-1,)) for tensor in tensors])
@@ -81,8 +107,7 @@ class Replicas:
         return gradients
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        if condition:
-            action()
+        self.devices[0].choose(condition, action, lambda: None)
 
 
 class Backend:

@@ -1,5 +1,6 @@
 """JAX: the whole update is one pure function of the variables' values."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ from keras_demon.tensors import Tensor, Variable
 class _Values(Device):
     """Stands in for the variables while the update is traced."""
 
-    def __init__(self, variables: list[Variable]) -> None:
+    def __init__(self, variables: list[Variable], xla: bool) -> None:
+        self.uses_xla = xla
         self._position = {id(variable): i for i, variable in enumerate(variables)}
         self.values: list[Tensor] = []
 
@@ -24,26 +26,23 @@ class _Values(Device):
     def write(self, variable: Variable, value: Tensor) -> None:
         self.values[self._position[id(variable)]] = ops.cast(value, variable.dtype)
 
-
-class _OneReplica(Replicas):
-    def __init__(self, device: _Values) -> None:
-        super().__init__([device])
-        self._device = device
-
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        def act(values: list[Tensor]) -> list[Tensor]:
-            self._device.values = list(values)
+    def choose(
+        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
+    ) -> None:
+        def branch(action: Callable[[], None], values: list[Tensor]) -> list[Tensor]:
+            self.values = list(values)
             action()
-            return self._device.values
+            return self.values
 
-        self._device.values = jax.lax.cond(condition, act, list, self._device.values)
+        branches = (functools.partial(branch, action) for action in (then, other))
+        self.values = jax.lax.cond(condition, *branches, self.values)
 
 
 class JaxBackend(Backend):
     def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
         variables = keras_hooks.built_weights(optimizer) + optimizer.variables
-        device = _Values(variables)
-        program = make_program(_OneReplica(device))
+        device = _Values(variables, bool(optimizer.jit_compile))
+        program = make_program(Replicas([device]))
 
         def changes(
             values: list[Tensor], gradients: list[Tensor], scheduled: dict[str, Tensor]

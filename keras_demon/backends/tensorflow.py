@@ -51,7 +51,7 @@ class TensorFlowBackend(Backend):
         strategy, xla = self._strategy, _use_xla(optimizer.jit_compile)
         local = range(len(strategy.extended.worker_devices) if self._count > 1 else 1)
         together = make_program(TensorFlowReplicas(strategy, local, xla))
-        traced = as_function(together)
+        traced = as_function(together, reduce_retracing=True)  # The number of slices varies.
         alone: dict[int, Program] = {}
 
         def run_together(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
@@ -71,7 +71,9 @@ class TensorFlowBackend(Backend):
             elif not self._in_replica():
                 # One gradient for the whole model: each replica brings an equal share.
                 with strategy.scope():
-                    merged(strategy, [g / self._count for g in gradients], scheduled)
+                    merged(
+                        strategy, [tf.scalar_mul(1 / self._count, g) for g in gradients], scheduled
+                    )
             elif not tf.__internal__.distribute.strategy_supports_no_merge_call():
                 _check_loss_scaling(replicas_decide_apart=self._count > len(local))
                 tf.distribute.get_replica_context().merge_call(merged, (gradients, scheduled))
@@ -113,11 +115,9 @@ class TensorFlowBackend(Backend):
         if isinstance(gradient, tf.IndexedSlices):
             if not gradient.values.shape[1:].is_compatible_with(shape[1:]):
                 return None
-            if not tf.executing_eagerly():
-                values = tf.ensure_shape(gradient.values, (None, *shape[1:]))
-                return tf.IndexedSlices(values, gradient.indices, tf.constant(shape))
-            # Each new number of slices would cost an eager loop a new trace.
-            return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
+            values = tf.ensure_shape(gradient.values, (None, *shape[1:]))
+            indices = tf.ensure_shape(gradient.indices, (None,))
+            return tf.IndexedSlices(values, indices, tf.constant(shape))
         if not isinstance(gradient, tf.Tensor):
             gradient = tf.convert_to_tensor(gradient)
         if gradient.shape == shape:

@@ -9,13 +9,13 @@ import keras
 import tensorflow as tf
 from tensorflow.python.distribute.values import PerReplica
 
-from keras_demon.backends.base import Device, Replicas, Shape
+from keras_demon.backends.base import Device, Replicas, Shape, Slices
 from keras_demon.tensors import Tensor, Variable
 
 
-def as_function(function: Callable[..., Any], jit_compile: bool = False) -> Callable[..., Any]:
+def as_function(function: Callable[..., Any], **options: bool) -> Callable[..., Any]:
     # A partial has no code object, so TensorFlow does not count all optimizers' traces as one's.
-    return tf.function(functools.partial(function), jit_compile=jit_compile, autograph=False)
+    return tf.function(functools.partial(function), autograph=False, **options)
 
 
 def unwrap(variable: Variable) -> Any:
@@ -49,15 +49,33 @@ class TensorFlowDevice(Device):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return as_function(function, jit_compile=True) if self.uses_xla else function
 
+    def choose(
+        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
+    ) -> None:
+        tf.__internal__.smart_cond.smart_cond(condition, then, other)
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
-    def dense(self, gradient: Tensor) -> Tensor:
-        if not isinstance(gradient, tf.IndexedSlices):
+    def dense(self, gradient: Tensor, shape: Shape) -> Tensor:
+        if not isinstance(gradient, tf.IndexedSlices | Slices):
             return gradient
-        return tf.math.unsorted_segment_sum(
-            gradient.values, gradient.indices, gradient.dense_shape[0]
-        )
+        return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
+
+    def slices(self, gradient: Tensor) -> Slices | None:
+        # Without XLA, writing some rows of a variable would make every later read copy it whole.
+        if self.uses_xla and isinstance(gradient, tf.IndexedSlices):
+            return Slices(gradient.indices, gradient.values)
+        return None
+
+    def pad(self, slices: Slices) -> Slices:
+        if slices.indices.shape[0]:
+            return slices
+        count = tf.size(slices.indices)
+        lengths = tf.constant([2**power for power in range(6, 31)])
+        missing = tf.reduce_min(tf.where(lengths >= count, lengths, lengths[-1])) - count
+        # A slice of zeros for row 0 changes nothing.
+        return Slices(*(tf.pad(x, [[0, missing], *[[0, 0]] * (x.shape.rank - 1)]) for x in slices))
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, [-1]) for x in tensors], 0)
@@ -87,6 +105,3 @@ class TensorFlowReplicas(Replicas):
         sums = self._strategy.extended.batch_reduce_to("SUM", [(x, x) for x in spread])
         copies = map(self._strategy.experimental_local_results, sums)
         return [list(own) for own in zip(*copies, strict=True)]
-
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        tf.cond(condition, action, lambda: None)

@@ -51,6 +51,9 @@ class Adagrad(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"square": self.initial_accumulator_value}
 
+    def rests(self) -> bool:
+        return True
+
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         square = slots["square"] + g * g
         size = root(square, h.epsilon, self.epsilon_inside_root)

@@ -41,6 +41,15 @@ class Padam(Adam):
         super().__init__(learning_rate, beta_1, beta_2, epsilon, True, **kwargs)
         self.partial = partial
 
+    def prepare(self, h: Values) -> None:
+        super().prepare(h)
+        h.matches = [ops.cast(h.partial == p, h.partial.dtype) for p in (1 / 4, 1 / 8, 1 / 16)]
+        h.is_usual = sum(h.matches)
+
     def direction(self, m: Tensor, size: Tensor, h: Values) -> Tensor:
         # XLA vectorises exp and log on a CPU, but not a power with a run-time exponent.
-        return m * ops.exp(-2 * h.partial * ops.log(size))
+        by_logarithm = ops.exp(-2 * h.partial * ops.log(size))
+        # The usual values need only roots. XLA skips the logarithm only if `where` comes once.
+        root = ops.sqrt(size)
+        chosen = h.matches[0] * size + h.matches[1] * root + h.matches[2] * ops.sqrt(root)
+        return m * ops.where(h.is_usual > 0, ops.rsqrt(chosen), by_logarithm)

@@ -41,6 +41,11 @@ class SGD(Optimizer):
     def slots(self) -> dict[str, float]:
         return {} if self.settings["momentum"].source == 0 else {"velocity": 0.0}
 
+    def rests(self) -> bool:
+        return not self.slots()
+
+    is_linear = rests
+
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         descent = h.learning_rate * g
         if not slots:

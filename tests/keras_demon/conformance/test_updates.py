@@ -55,6 +55,8 @@ def test_100_steps_match_the_reference(name):
         ("qhadam", {"nu_1": 0.5, "nu_2": 0.6}),
         ("aggmo", {"betas": [0.5]}),
         ("padam", {"partial": 0.4}),
+        ("padam", {"partial": 0.25}),
+        ("padam", {"partial": 0.0625}),
         ("rmsprop", {"momentum": 0.5, "centered": True}),
         ("yellowfin", {"beta": 0.8, "window": 3, "momentum": 0.5}),
         ("sgdw", {"scale_weight_decay": False}),

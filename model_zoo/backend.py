@@ -15,12 +15,14 @@ def is_one_tensorflow_cpu() -> bool:
     return not tf.distribute.has_strategy() and not tf.config.list_logical_devices("GPU")
 
 
-def for_inference(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a pure function of tensors whose gradient nobody needs."""
+def for_inference(function: Callable[..., Any], xla: bool = False) -> Callable[..., Any]:
+    """Compile a pure function of tensors whose gradient nobody needs. JAX always uses XLA."""
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
-        return tf.function(function, reduce_retracing=True, autograph=False)
+        return tf.function(
+            function, jit_compile=xla or None, reduce_retracing=True, autograph=False
+        )
     if keras.backend.backend() == "jax":
         import jax
 

@@ -121,5 +121,6 @@ SPANS = Source(
     read=treebank.read,
     encode=spans,
     other_folders=("wsj", "gum"),
+    apart=True,  # nltk and its trees take forty times the size of the files.
 )
 LINEARISED = replace(SPANS, encode=linearised)

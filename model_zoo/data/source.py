@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pickle
+import subprocess
+import sys
 import tarfile
 import warnings
 import zipfile
@@ -55,6 +58,7 @@ class Source:
         sizes: The published number of examples in each split. Fewer load, with a warning.
         digest: `digest(examples)` for the whole published set, where it is known.
         other_folders: Further folder names to look under.
+        apart: Decode files in a process of its own, whose memory then goes back to the system.
     """
 
     name: str
@@ -64,14 +68,16 @@ class Source:
     sizes: Mapping[str, int] = field(default_factory=dict, repr=False)
     digest: str | None = field(default=None, repr=False)
     other_folders: tuple[str, ...] = field(default=(), repr=False)
+    apart: bool = field(default=False, repr=False)
 
     def __call__(self, data_dir: Path | None) -> Splits:
         if data_dir is None and all(self.urls.values()):
-            splits = self._cached([str(tfds_home())], self._from_tfds)
+            splits = self._cached([str(tfds_home())], lambda: self.encode(self._from_tfds()))
         else:
             paths = self.locate(data_dir or manual_dir())
             stamps = [_stamp(path) for path in paths.values()]
-            splits = self._cached(stamps, lambda: self.from_files(paths))
+            decode = self._decode_apart if self.apart else self._decode
+            splits = self._cached(stamps, lambda: decode(paths))
         for name, published in self.sizes.items():
             found = len(getattr(splits, name)[1])
             if found != published:
@@ -131,9 +137,34 @@ class Source:
             )
         return examples
 
-    def _cached(self, origin: list[Any], read: Callable[[], Examples]) -> Splits:
-        key = [self.encode.__name__, *origin]
-        return cache.fetch(self.name, key, lambda: self.encode(read()))
+    def _cached(self, origin: list[Any], make: Callable[[], Splits]) -> Splits:
+        return cache.fetch(self.name, [self.encode.__name__, *origin], make)
+
+    def _decode(self, paths: Mapping[str, Path]) -> Splits:
+        return self.encode(self.from_files(paths))
+
+    def _decode_apart(self, paths: Mapping[str, Path]) -> Splits:
+        # Not multiprocessing, which would run the caller's script a second time.
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", f"import {__name__} as source; source.decode_piped()"],
+            input=pickle.dumps((self, paths)),
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        if child.returncode:
+            raise DataError(f"Decoding {self.name} stopped with status {child.returncode}.")
+        if isinstance(answer := pickle.loads(child.stdout), DataError):
+            raise answer
+        return answer
+
+
+def decode_piped() -> None:
+    source, paths = pickle.load(sys.stdin.buffer)
+    try:
+        answer = source._decode(paths)
+    except DataError as error:
+        answer = error
+    pickle.dump(answer, sys.stdout.buffer)
 
 
 def digest(examples: Examples) -> str:

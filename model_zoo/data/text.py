@@ -77,7 +77,7 @@ def token_streams(tokens: Mapping[str, Sequence[str]], vocabulary: tuple[str, ..
     """Each split as (every token but the last, the token that follows it)."""
     ids = numbered(vocabulary)
     narrow = np.min_scalar_type(-len(vocabulary))  # Signed, for PADDING.
-    streams = {split: np.array([ids[t] for t in tokens[split]], narrow) for split in tokens}
+    streams = {split: np.fromiter(map(ids.get, tokens[split]), narrow) for split in tokens}
     train, validation, test = ((streams[s][:-1], streams[s][1:]) for s in _PTB_FILES)
     return Splits(
         train=train, validation=validation, test=test, vocabularies={"tokens": vocabulary}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 from keras import ops
@@ -18,6 +17,7 @@ from matplotlib.figure import Figure
 import keras_demon
 from keras_demon.schedules import Demon
 from keras_demon.schedules.schedule import map_numbers
+from model_zoo.backend import for_inference
 from tuning.report.figures import panels
 
 # As printed, the Discrete problem has condition number kappa**2 / 4.
@@ -44,18 +44,6 @@ def draw_inputs(kappa: int, trials: int) -> tuple[np.ndarray, np.ndarray]:
     scales = np.array([[1, 1, 1], [kappa**-0.5, kappa**-0.5, 2 / kappa]])
     inputs = np.stack([discrete, gaussian, discrete], 2) * scales[..., None]
     return inputs.astype("float32"), (scales**2 * [0.5, 1, 0.5]).astype("float32")
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    if keras.config.backend() == "tensorflow":
-        import tensorflow as tf
-
-        return tf.function(function, jit_compile=True, autograph=False)
-    if keras.config.backend() == "jax":
-        import jax
-
-        return jax.jit(function)
-    return function
 
 
 def simulator(name: str, settings: Sequence[tuple[float, float]]) -> Callable[..., Any]:
@@ -95,7 +83,7 @@ def simulator(name: str, settings: Sequence[tuple[float, float]]) -> Callable[..
         slots = {slot: offset * 0 + value for slot, value in optimizer.slots().items()}
         return ops.fori_loop(0, steps, step, (offset, slots, offset[0] * 0, offset[0] * 0))[2:]
 
-    return _compiled(simulate)
+    return for_inference(simulate, xla=True)
 
 
 def measure(kappas: Sequence[int] = KAPPAS, trials: int = 100) -> pd.DataFrame:

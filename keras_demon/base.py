@@ -1,7 +1,6 @@
 """The base class: everything about an optimizer except its equations."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -11,13 +10,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_demon import backends, keras_hooks, saving
+from keras_demon import arguments, backends, keras_hooks, saving
 from keras_demon.backends.base import Shape
 from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
 from keras_demon.clipping import CLIPPING
 from keras_demon.clock import Clock
 from keras_demon.gradients import check_gradients
-from keras_demon.hyperparameters import Hyperparameter, describe, form_of
+from keras_demon.hyperparameters import Hyperparameter
 from keras_demon.settings import Settings
 from keras_demon.state import State
 from keras_demon.step import Step
@@ -25,14 +24,6 @@ from keras_demon.tensors import Tensor, Variable
 
 Slots: TypeAlias = dict[str, Tensor]
 Values: TypeAlias = Any  # This step's hyperparameters as attributes, and `step`, counted from 1.
-
-_SHARED_OPTIONS = (
-    "scale_weight_decay",
-    "use_ema",
-    "ema_overwrite_frequency",
-    "loss_scale_factor",
-    "gradient_accumulation_steps",
-)
 
 
 class Optimizer(keras.optimizers.Optimizer):
@@ -83,7 +74,7 @@ class Optimizer(keras.optimizers.Optimizer):
         for key, value in unknown.items():
             raise ValueError(
                 f"{type(self).__name__} has no argument {key}={value!r}. "
-                + suggestion(key, self.argument_names())
+                + suggestion(key, arguments.names(type(self), Optimizer))
             )
         limits = zip(CLIPPING, (clipnorm, clipvalue, global_clipnorm), strict=True)
         clipping = {key: None if limit == 0 else limit for key, limit in limits}
@@ -204,7 +195,7 @@ class Optimizer(keras.optimizers.Optimizer):
         given, self.clock.is_fresh = tuple(gradients), False
         self.backend.run(
             self,
-            (given, self.jit_compile, *self._option_values().values()),
+            (given, self.jit_compile, *arguments.options(self).values()),
             functools.partial(Step, self, given),
             list(gradients.values()),
             self.settings.foreign_values(),
@@ -293,9 +284,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for optimizers that differ only in run-time values."""
-        forms = sorted((name, form_of(setting.source)) for name, setting in self.settings.items())
-        fixed = (self._option_values(), self.slots(), keras_hooks.decay_exclusions(self))
-        return type(self), self.jit_compile, repr(fixed), *forms
+        return arguments.signature(self)
 
     def take_hyperparameters(self, other: "Optimizer") -> None:
         """Take the values and horizon of an optimizer with the same `signature`."""
@@ -305,7 +294,7 @@ class Optimizer(keras.optimizers.Optimizer):
             setattr(self, name, setting.current_source())
         if other.total_steps:
             self.total_steps = other.total_steps
-        self.continue_run(other.identity(as_constructed=True))
+        arguments.continue_run(self, arguments.identity(other, as_constructed=True))
 
     @property
     def state_variables(self) -> list[Variable]:
@@ -321,52 +310,19 @@ class Optimizer(keras.optimizers.Optimizer):
 
     # Saving.
 
-    @classmethod
-    def argument_names(cls) -> set[str]:
-        signatures = (inspect.signature(c.__init__) for c in cls.mro() if issubclass(c, Optimizer))
-        parameters = (p for signature in signatures for p in signature.parameters.values())
-        return {p.name for p in parameters if p.kind is not p.VAR_KEYWORD} - {"self"}
-
-    def _option_values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*self.options, *_SHARED_OPTIONS)}
-
-    def identity(self, as_constructed: bool) -> dict[str, str]:
-        """What tells this run's saved state from another run's."""
-        texts = dict(self.settings.constructed)
-        if not as_constructed:
-            texts = {"total_steps": repr(self.clock.given_horizon)}
-            texts |= {name: describe(s.current_source()) for name, s in self.settings.items()}
-        options = {name: repr(getattr(self, name)) for name in self.options}
-        return texts | options | {"class": type(self).__name__}
-
-    def continue_run(self, identity: dict[str, str]) -> None:
-        """From now on, count as the run that was constructed with `identity`."""
-        constructed = self.settings.constructed
-        constructed |= {name: text for name, text in identity.items() if name in constructed}
-
     def get_config(self) -> dict[str, Any]:
-        config = {"name": self.name, "total_steps": self.clock.given_horizon}
-        config |= {"jit_compile": self.jit_compile, **self._option_values()}
-        config |= dict.fromkeys(("weight_decay", *CLIPPING))
-        for name, setting in self.settings.items():
-            config[name] = keras.saving.serialize_keras_object(setting.current_source())
-        patterns, keys = keras_hooks.decay_exclusions(self)
-        if patterns:
-            config["undecayed_names"] = patterns
-        if keys and self.built:
-            config["undecayed_mask"] = [not keras_hooks.decays(self, w) for w in self.state.weights]
-        return config
+        return arguments.serialize(self)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        arguments = {
+        given = {
             key: keras.saving.deserialize_keras_object(value, custom_objects)
             if isinstance(value, dict | list)
             else value
             for key, value in config.items()
         }
-        names, mask = (arguments.pop(key, []) for key in ("undecayed_names", "undecayed_mask"))
-        optimizer = cls(**arguments)
+        names, mask = (given.pop(key, []) for key in ("undecayed_names", "undecayed_mask"))
+        optimizer = cls(**given)
         optimizer.exclude_from_weight_decay(var_names=names)
         optimizer._undecayed_mask = np.array(mask, bool)
         optimizer._is_reloaded = True

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_demon import arguments
 from keras_demon.backends.base import Shape
 from keras_demon.state import path_of
 from keras_demon.tensors import Variable
@@ -80,8 +81,8 @@ def write(entries: list[Entry], arrays: Mapping[str, Any]) -> None:
 def save(optimizer: Any, store: Any) -> None:
     about = {
         "format": FORMAT,
-        "constructed": optimizer.identity(as_constructed=True),
-        "current": optimizer.identity(as_constructed=False),
+        "constructed": arguments.identity(optimizer, as_constructed=True),
+        "current": arguments.identity(optimizer, as_constructed=False),
         "weights": _weight_labels(optimizer) if optimizer.built else [],
     }
     store["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
@@ -107,7 +108,7 @@ def load(optimizer: Any, store: Any, is_reloaded: bool) -> Callable[[], None] | 
     arrays = {name: np.asarray(store[name]) for name in names}
     write(_run_entries(optimizer), arrays)
     optimizer.clock.notice_horizon()
-    optimizer.continue_run(about["constructed"])
+    arguments.continue_run(optimizer, about["constructed"])
     return lambda: write(_slot_entries(optimizer), _renumber(arrays, about["weights"], optimizer))
 
 
@@ -124,7 +125,7 @@ def _reason_to_skip(optimizer: Any, about: dict[str, Any], is_reloaded: bool) ->
             f"The optimizer's state has format {about['format']}, and this keras-demon reads up "
             f"to {FORMAT}. Upgrade keras-demon."
         )
-    own = optimizer.identity(as_constructed=True)
+    own = arguments.identity(optimizer, as_constructed=True)
     differences = [_differences(own, about[kind]) for kind in ("constructed", "current")]
     if all(differences):
         return f"it is from another run, with {differences[0]}"

@@ -30,6 +30,25 @@ def _use_xla(jit_compile: bool | str) -> bool:
     return not (apple_gpu or is_op_determinism_enabled())
 
 
+def _for_eager_calls(program: Program, one_device: bool) -> Program:
+    """`tf.function` takes longer to inspect a small gradient than XLA takes to apply it."""
+    function = as_function(program, reduce_retracing=True)  # The number of slices varies.
+    by_dtypes: dict[tuple[Any, ...], Any] = {}
+
+    def call(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
+        flat = [*gradients[0], *(scheduled[name] for name in sorted(scheduled))]
+        dense = all(isinstance(x, tf.Tensor) for x in flat)
+        if not (dense and one_device) or tf.config.functions_run_eagerly():
+            return function(gradients, scheduled)
+        dtypes = tuple(x.dtype for x in flat)  # The shapes are the weights'.
+        if dtypes not in by_dtypes:
+            by_dtypes[dtypes] = function.get_concrete_function(gradients, scheduled)
+        concrete = by_dtypes[dtypes]
+        concrete._call_flat(flat, concrete.captured_inputs)
+
+    return call
+
+
 def _current_strategy() -> Any:
     strategy = tf.distribute.get_strategy()
     if tf.distribute.has_strategy() and not isinstance(strategy, _SUPPORTED):
@@ -51,7 +70,7 @@ class TensorFlowBackend(Backend):
         strategy, xla = self._strategy, _use_xla(optimizer.jit_compile)
         local = range(len(strategy.extended.worker_devices) if self._count > 1 else 1)
         together = make_program(TensorFlowReplicas(strategy, local, xla))
-        traced = as_function(together, reduce_retracing=True)  # The number of slices varies.
+        traced = _for_eager_calls(together, one_device=self._count == 1)
         alone: dict[int, Program] = {}
 
         def run_together(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import keras
+import optree  # On torch, keras.tree goes through Python, and takes longer than a small update.
 import torch
 from keras import ops
 
@@ -33,12 +33,13 @@ class _TorchDevice(Device):
         return torch.compile(function) if self._jit_compile is True else function
 
     def formula(self, function: Callable[[], Any], variables: list[Variable]) -> Callable[[], Any]:
-        tape, layout = None, None
+        tape: Tape | None = None
+        layout: Any = None
 
         def record(*_: Tensor) -> list[Any]:
             nonlocal layout
-            layout = function()
-            return keras.tree.flatten(layout)
+            values, layout = optree.tree_flatten(function())
+            return values
 
         def call() -> Any:
             nonlocal tape
@@ -46,7 +47,7 @@ class _TorchDevice(Device):
                 inputs = list(map(self.read, variables))
                 tape = tape or Tape(record, inputs)
                 if tape.is_faithful:
-                    return keras.tree.pack_sequence_as(layout, tape.replay(inputs))
+                    return layout.unflatten(tape.replay(inputs))
             return function()
 
         return call
@@ -68,7 +69,7 @@ class _TorchDevice(Device):
         if not (self._replays and jobs):
             return super().rewrite(rule, h, jobs)
         rows = [[gradient, *map(self.read, variables)] for gradient, variables in jobs]
-        scalars = keras.tree.flatten(vars(h))
+        scalars = optree.tree_leaves(vars(h))
         if rule not in self._tapes:
             self._tapes[rule] = _record(rule, h, rows[0])
         if self._tapes[rule].is_faithful:
@@ -95,11 +96,12 @@ class _TorchDevice(Device):
 
 
 def _record(rule: Rule, h: Any, like: list[Tensor]) -> ListTape:
-    def flat_rule(*inputs: Tensor) -> list[Tensor]:
-        values = keras.tree.pack_sequence_as(vars(h), inputs[len(like) :])
-        return rule(SimpleNamespace(**values), *inputs[: len(like)])
+    given, layout = optree.tree_flatten(vars(h))
 
-    scalars = [x.clone() if torch.is_tensor(x) else x for x in keras.tree.flatten(vars(h))]
+    def flat_rule(*inputs: Tensor) -> list[Tensor]:
+        return rule(SimpleNamespace(**layout.unflatten(inputs[len(like) :])), *inputs[: len(like)])
+
+    scalars = [x.clone() if torch.is_tensor(x) else x for x in given]
     return ListTape(Tape(flat_rule, [*(x.new_ones(2) for x in like), *scalars]))
 
 

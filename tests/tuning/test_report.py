@@ -12,6 +12,7 @@ import pytest
 
 import keras_demon
 from benchmarks import results_page
+from keras_demon.arguments import identity
 from tuning import demo, optimizers, report, results, settings, storage
 from tuning.report import code, figures, published, standings
 from tuning.report.methods import Method
@@ -103,7 +104,7 @@ def test_the_line_of_code_makes_the_optimizer_that_ran(name):
     line = code.line(replace(run(name, 1), optimizer=optimizers.describe(ran)))
     model = keras.Sequential([keras.layers.Dense(1)])
     exec(line.replace("...", "'mse'"), {"model": model, "keras_demon": keras_demon})
-    assert model.optimizer.identity(True) == ran.identity(True)
+    assert identity(model.optimizer, True) == identity(ran, True)
 
 
 def test_users_text_stays_text(tmp_path):

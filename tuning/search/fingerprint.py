@@ -19,6 +19,7 @@ import keras
 import numpy as np
 
 import keras_demon
+from keras_demon.arguments import identity
 from tuning import storage
 
 _MAX_OBJECTS = 500_000
@@ -26,19 +27,10 @@ _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, slice, r
 _IMMUTABLE = (enum.Enum, np.dtype, inspect.Signature, inspect.Parameter)
 _IMMUTABLE_NAMES = ("DType", "TensorShape", "dtype", "Size", "_ScalarMeta")
 # Code that no `build` redefines. All other code is read, with the globals that it names.
-_LIBRARIES = sys.stdlib_module_names | {
-    *(
-        "keras",
-        "keras_demon",
-        "keras_tuner",
-        "tensorflow",
-        "jax",
-        "jaxlib",
-        "torch",
-        "numpy",
-        "optree",
-    ),
-}
+_LIBRARIES = sys.stdlib_module_names.union(
+    ("keras", "keras_demon", "keras_tuner", "numpy", "optree"),
+    ("tensorflow", "jax", "jaxlib", "torch"),
+)
 
 # What Keras and its backends keep for their own ends: links back up the graph, indexes by id,
 # trackers, and second references to the optimizer and to variables.
@@ -103,10 +95,7 @@ class Fingerprint:
         elif id(item) in self._seen:
             note(("again", self._seen[id(item)][0]))
         else:
-            self._seen[id(item)] = (
-                len(self._seen),
-                item,
-            )  # Kept alive, so that its id stays its own.
+            self._seen[id(item)] = len(self._seen), item  # Kept alive: its id stays its own.
             yield from self._visit_new(item)
 
     def _visit_new(self, item: Any) -> Iterator[Any]:
@@ -120,7 +109,7 @@ class Fingerprint:
         elif isinstance(item, keras_demon.Optimizer):
             self.optimizers.append(item)
             self._signatures.append(item.signature())
-            self._values.append(item.identity(as_constructed=False))
+            self._values.append(identity(item, as_constructed=False))
             sources = (setting.source for _, setting in item.settings.items())
             yield from (
                 s for s in sources if callable(s) and not _is_library(type(s), "keras_demon")

@@ -35,7 +35,9 @@ def test_config_round_trip(name):
     assert type(copy) is type(original)
     assert copy.get_config() == original.get_config()
     assert copy.get_config().items() >= arguments.items()
-    assert copy.get_config().keys() <= copy.argument_names()
+    assert copy.get_config().keys() <= keras_demon.arguments.names(
+        type(copy), keras_demon.Optimizer
+    )
     assert copy.signature() == original.signature()
     assert_close(copy.preview().values(), original.preview().values(), tolerance=0)
 

@@ -1,19 +1,17 @@
-"""A whole step of `fit` with Demon and FitHorizon, beside the stock optimizer.
-
-python -m benchmarks.fit [MODELS...]        # on the backend in KERAS_BACKEND
-"""
+"""A whole step of `fit` with Demon and FitHorizon, beside the stock optimizer."""
 
 import time
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
-import typer
 from keras import layers
 
 import keras_demon
-from benchmarks.timing import Timing, print_table
+from benchmarks.timing import Ratio
+
+ROWS = 1_000_000
 
 
 def _dense(widths: list[int]) -> list[Any]:
@@ -23,8 +21,14 @@ def _dense(widths: list[int]) -> list[Any]:
 # The layers, the input's width, the batch size and the steps in an epoch.
 MODELS: dict[str, tuple[Callable[[], list[Any]], int, int, int]] = {
     "autoencoder": (lambda: _dense([512, 256, 128, 2, 128, 256, 512, 784]), 784, 100, 100),
-    "deep and thin": (lambda: _dense([32] * 40), 32, 32, 200),
-    "wide": (lambda: _dense([2048] * 4), 2048, 16, 20),
+    "deep and thin": (lambda: _dense([32] * 40), 32, 32, 100),
+    "wide": (lambda: _dense([2048] * 4), 2048, 16, 10),
+    "embedding": (
+        lambda: [layers.Embedding(ROWS, 32), layers.Flatten(), *_dense([64])],
+        16,
+        64,
+        10,
+    ),
 }
 
 
@@ -37,7 +41,10 @@ class Contender(keras.callbacks.Callback):
         keras.utils.set_random_seed(0)
         self._net = keras.Sequential([keras.Input((width,)), *make_layers(), layers.Dense(1)])
         self._net.compile(optimizer, "mse", jit_compile=jit_compile)
-        self._x = np.random.default_rng(0).standard_normal((self._batch_size * steps, width), "f")
+        generator, shape = np.random.default_rng(0), (self._batch_size * steps, width)
+        ids = name == "embedding"
+        self._x = generator.integers(ROWS, size=shape) if ids else generator.normal(size=shape)
+        self._y = generator.random(shape[0])
         self._others = (
             [keras_demon.FitHorizon()] if isinstance(optimizer, keras_demon.Optimizer) else []
         )
@@ -49,33 +56,24 @@ class Contender(keras.callbacks.Callback):
     def epoch(self) -> None:
         self.starts.append([])
         callbacks = [self, *self._others]
-        self._net.fit(self._x, self._x[:, 0], self._batch_size, verbose=0, callbacks=callbacks)
+        self._net.fit(self._x, self._y, self._batch_size, verbose=0, callbacks=callbacks)
 
-    def timing(self) -> Timing:
-        first, *later = map(np.diff, self.starts)
-        return Timing(first[0], float(np.median([steps[1:].mean() for steps in later])))
+    def step_seconds(self) -> float:
+        return float(np.median([np.diff(starts)[1:].mean() for starts in self.starts[1:]]))
 
 
-def main(
-    models: Annotated[list[str] | None, typer.Argument(help=", ".join(MODELS))] = None,
-) -> None:
-    rows = []
-    modes: list[bool | str] = ["auto", True] if keras.config.backend() == "tensorflow" else ["auto"]
-    for name in models or MODELS:
-        for make in (keras.optimizers.Adam, lambda: keras.optimizers.SGD(1e-3, momentum=0.9)):
-            for mode in modes:
-                twin = keras_demon.from_keras(make())
-                pair = Contender(name, make(), mode), Contender(name, twin, mode)
+def compare() -> Iterator[Ratio]:
+    backend = keras.config.backend()
+    columns: dict[bool | str, str] = {"auto": backend}
+    if backend == "tensorflow":
+        columns[True] = "tensorflow, `jit_compile=True`"
+    makers = {"Adam": keras.optimizers.Adam, "SGD": lambda: keras.optimizers.SGD(1e-3, 0.9)}
+    for name in MODELS:
+        for rule, make in makers.items():
+            for mode, column in columns.items():
+                pair = [Contender(name, x, mode) for x in (make(), keras_demon.from_keras(make()))]
                 for _ in range(6):
                     for contender in pair:
                         contender.epoch()
-                stock, ours = (contender.timing() for contender in pair)
-                times = [1e3 * stock.later, 1e3 * ours.later, stock.later / ours.later]
-                rows.append([name, type(twin).__name__, mode, *times, stock.first, ours.first])
-    header = ["model", "optimizer", "jit_compile", "stock ms", "Demon ms", "speed-up"]
-    header += ["stock first s", "Demon first s"]
-    print_table(f"One step of fit on {keras.config.backend()}", header, rows)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+                stock, ours = (contender.step_seconds() for contender in pair)
+                yield Ratio("A step of `fit`", f"{name}, {rule}", column, stock, ours)

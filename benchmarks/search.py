@@ -1,15 +1,9 @@
 """Searches beside a plain keras-tuner GridSearch script, on the same data and trials.
 
-    python -m benchmarks.search grid --data-dir DIR   # Table 6 on mnist-vae
-    python -m benchmarks.search short                 # 50 short trials of a small model
-    python -m benchmarks.search memory                # over 500 trials
-    python -m benchmarks.search bookkeeping           # over 5,000 trials
-
-The plain script uses stock optimizers. It runs with `compile`'s defaults, and again with the
-`jit_compile` and `steps_per_execution` that were fastest in a rehearsal, which is not timed.
+The plain script uses stock optimizers, with the `jit_compile` and `steps_per_execution` that were
+fastest in a rehearsal, which is not timed. The commands below follow long searches.
 """
 
-import argparse
 import contextlib
 import functools
 import gc
@@ -18,7 +12,7 @@ import itertools
 import json
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +20,16 @@ import keras
 import keras_tuner
 import numpy as np
 import psutil
+import typer
 
 import keras_demon
 import model_zoo
 import tuning
+from benchmarks.timing import Ratio
 from tuning import grids, results, tune
 from tuning.search import oracles
+
+app = typer.Typer(help=__doc__)
 
 RATE, MOMENTUM = 1e-3, 0.9
 STEPS_AT = [[0.5, 0.75], [0.25, 0.5, 0.75], [0.33, 0.66], [0.1, 0.25, 0.5, 0.75]]
@@ -51,38 +49,34 @@ SHORT_RATES = [float(rate) for rate in np.geomspace(1e-3, 0.1, 10).round(5)]
 SHORT_MOMENTA = [0.5, 0.8, 0.9, 0.95, 0.97]
 
 
-def timed(search: Callable[[Path], Any]) -> tuple[float, Any]:
+def timed(search: Callable[[Path], Any]) -> float:
     keras.backend.clear_session()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         began = time.perf_counter()
-        found = search(Path(folder))
-        return time.perf_counter() - began, found
+        search(Path(folder))
+        return time.perf_counter() - began
 
 
 def plain_search(
     hypermodel: Any, fit: dict[str, Any], folder: Path, trials: int | None = None
-) -> float:
+) -> None:
     tuner = keras_tuner.GridSearch(hypermodel, "val_loss", trials, directory=folder)
     tuner.search(**fit, verbose=0)
     assert all(trial.status == "COMPLETED" for trial in tuner.oracle.trials.values())
-    return float(tuner.oracle.get_best_trials()[0].score)
 
 
-def compare(
+def beside_plain(
+    name: str,
     ours: Callable[[Path], Any],
-    plain: Callable[[dict[str, Any], Path], float],
+    plain: Callable[[dict[str, Any], Path], None],
     rehearse: Callable[[dict[str, Any]], float],
-    against: list[str],
-) -> None:
+) -> Ratio:
     jit = [False, True] if keras.backend.backend() == "tensorflow" else ["auto"]
     candidates = [{"jit_compile": j, "steps_per_execution": n} for j in jit for n in (1, 32)]
-    own_seconds, loss = timed(ours)
-    print(f"ours, on {keras.backend.backend()}: {own_seconds:.1f} s, best loss {loss:.4f}")
-    for name in against:
-        options = min(candidates, key=rehearse) if name == "best" else {}
-        seconds, loss = timed(functools.partial(plain, options))
-        print(f"plain with {options or 'defaults'}: {seconds:.1f} s, best loss {loss:.4f}")
-        print(f"  ours is {seconds / own_seconds:.2f}x as fast")
+    best = min(candidates, key=rehearse)
+    return Ratio(
+        "Searches", name, "plain script", timed(functools.partial(plain, best)), timed(ours)
+    )
 
 
 def stock_optimizer(settings: dict[str, Any], epochs: int, steps: int) -> Any:
@@ -100,9 +94,9 @@ def stock_optimizer(settings: dict[str, Any], epochs: int, steps: int) -> Any:
     return keras.optimizers.SGD(rate, MOMENTUM)
 
 
-def grid(arguments: argparse.Namespace) -> None:
-    problem, epochs = model_zoo.get("mnist-vae"), arguments.epochs
-    splits = problem.load(arguments.data_dir, holdout=True, limit=arguments.limit)
+def grid(data_dir: Path | None, epochs: int = 5) -> Ratio:
+    problem = model_zoo.get("mnist-vae")
+    splits = problem.load(data_dir, holdout=True)
     steps = len(splits.train[0]) // problem.batch_size
     fit = dict(zip("xy", splits.train, strict=True), batch_size=problem.batch_size)
     fit["validation_data"] = splits.validation
@@ -135,18 +129,15 @@ def grid(arguments: argparse.Namespace) -> None:
         model.fit(**fit, epochs=2, callbacks=[mark], verbose=0)
         return float(np.diff(ends) @ [1, epochs - 1])
 
-    def ours(folder: Path) -> float | None:
-        found = tune.tune(
-            table_6, folder, tune.Options(limit=arguments.limit, data_dir=arguments.data_dir)
-        )
+    def ours(folder: Path) -> None:
+        found = tune.tune(table_6, folder, tune.Options(data_dir=data_dir))
         assert found and all(run.status == results.COMPLETED for run in found.runs)
-        return found.configurations()[0].mean("validation")
 
-    def plain(options: dict[str, Any], folder: Path) -> float:
-        return plain_search(Plain(options), fit | {"epochs": epochs}, folder)
+    def plain(options: dict[str, Any], folder: Path) -> None:
+        plain_search(Plain(options), fit | {"epochs": epochs}, folder)
 
-    print(f"{len(trials)} trials of {epochs} epochs of {steps} steps")
-    compare(ours, plain, rehearse, arguments.against)
+    name = f"`tune`: Table 6's {len(trials)} schedules on mnist-vae, {epochs} epochs"
+    return beside_plain(name, ours, plain, rehearse)
 
 
 def small_model(optimizer: Any, **options: Any) -> keras.Model:
@@ -164,15 +155,15 @@ def small_fit(size: int = 2500) -> dict[str, Any]:
     return {"x": x, "y": y, "epochs": 3, "batch_size": 32, "validation_split": 0.2}
 
 
-def short(arguments: argparse.Namespace) -> None:
-    def plain(options: dict[str, Any], folder: Path, trials: int | None = None) -> float:
+def short() -> Ratio:
+    def plain(options: dict[str, Any], folder: Path, trials: int | None = None) -> None:
         def build(hp: keras_tuner.HyperParameters) -> keras.Model:
             rate, momentum = hp.Choice("rate", SHORT_RATES), hp.Choice("momentum", SHORT_MOMENTA)
             return small_model(keras.optimizers.SGD(rate, momentum), **options)
 
-        return plain_search(build, small_fit(), folder, trials)
+        plain_search(build, small_fit(), folder, trials)
 
-    def ours(folder: Path) -> float:
+    def ours(folder: Path) -> None:
         def build(hp: keras_tuner.HyperParameters) -> keras.Model:
             space = {"learning_rate": SHORT_RATES, "momentum": SHORT_MOMENTA}
             return small_model(tuning.demon_space(hp, "demon-sgd", **space))
@@ -180,29 +171,33 @@ def short(arguments: argparse.Namespace) -> None:
         tuner = tuning.Tuner(build, directory=folder)
         tuner.search(**small_fit(), verbose=0)
         assert len(results.read(tuner.folder).runs) == 50
-        return float(tuner.oracle.get_best_trials()[0].score)
 
     def rehearse(options: dict[str, Any]) -> float:
-        return timed(functools.partial(plain, options, trials=2))[0]
+        return timed(functools.partial(plain, options, trials=2))
 
-    print("50 trials of 3 epochs of 63 steps")
-    compare(ours, plain, rehearse, arguments.against)
+    return beside_plain("`Tuner`: 50 trials of 189 steps", ours, plain, rehearse)
 
 
-def memory(arguments: argparse.Namespace) -> None:
+def compare(data_dir: Path | None) -> Iterator[Ratio]:
+    yield grid(data_dir)
+    yield short()
+
+
+@app.command()
+def memory(trials: int = 500, recompile: bool = False) -> None:
     """With `--recompile`, each trial also has its own dropout rate, and so its own program."""
     counter = itertools.count(1)
 
     class Watched(tuning.Tuner):
         def on_trial_end(self, trial: Any) -> None:
             super().on_trial_end(trial)
-            if (count := next(counter)) % max(arguments.trials // 5, 1) == 0:
+            if (count := next(counter)) % max(trials // 5, 1) == 0:
                 gc.collect()
                 print(f"after {count} trials: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
 
     def build(hp: keras_tuner.HyperParameters) -> keras.Model:
-        share = hp.Int("trial", 1, arguments.trials) / (2 * arguments.trials)
-        dropout = keras.layers.Dropout(share if arguments.recompile else 0.1)
+        share = hp.Int("trial", 1, trials) / (2 * trials)
+        dropout = keras.layers.Dropout(share if recompile else 0.1)
         model = keras.Sequential(
             [keras.Input((20,)), keras.layers.Dense(64), dropout, keras.layers.Dense(1)]
         )
@@ -213,7 +208,8 @@ def memory(arguments: argparse.Namespace) -> None:
         Watched(build, directory=folder).search(**small_fit(80), verbose=0)
 
 
-def bookkeeping(arguments: argparse.Namespace) -> None:
+@app.command()
+def bookkeeping() -> None:
     """A whole search but the training: the oracle, its journal and a result file for each trial."""
     ends = []
 
@@ -242,22 +238,5 @@ def bookkeeping(arguments: argparse.Namespace) -> None:
         print(f"thousand {index}: median {np.median(gaps):.2f} ms a trial, mean {gaps.mean():.2f}")
 
 
-def main() -> None:
-    benchmarks = {each.__name__: each for each in (grid, short, memory, bookkeeping)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("benchmark", choices=benchmarks)
-    plain = ["defaults", "best"]
-    parser.add_argument("--against", nargs="+", choices=plain, default=plain, help="plain scripts")
-    parser.add_argument("--data-dir", type=Path, help="grid: where MNIST is")
-    parser.add_argument("--epochs", type=int, default=5, help="grid: the length of a run")
-    parser.add_argument("--limit", type=int, help="grid: use only so many examples")
-    parser.add_argument("--trials", type=int, default=500, help="memory: how many")
-    parser.add_argument("--recompile", action="store_true", help="memory: share no program")
-    arguments = parser.parse_args()
-    benchmarks[arguments.benchmark](arguments)
-
-
 if __name__ == "__main__":
-    main()
+    app()

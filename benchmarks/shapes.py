@@ -1,8 +1,5 @@
 """The shapes of real models' weights, and random tensors of those shapes."""
 
-from typing import Any
-
-import keras
 import numpy as np
 
 Shape = tuple[int, ...]
@@ -31,13 +28,11 @@ SHAPES: dict[str, list[Shape]] = {
     "transformer": _transformer(24, 192),
     "tiny": [(8, 8), (8,)] * 1000,
     "huge": [(10000, 10000)],
+    "embedding": [(1_000_000, 32)],
+    "small": [(20, 64), (64,), (64, 64), (64,), (64, 5), (5,)],
 }
 
 
 def random_arrays(shapes: list[Shape], seed: int) -> list[np.ndarray]:
     generator = np.random.default_rng(seed)
     return [generator.standard_normal(shape, dtype="float32") for shape in shapes]
-
-
-def random_variables(shapes: list[Shape], seed: int = 0) -> list[Any]:
-    return [keras.Variable(array) for array in random_arrays(shapes, seed)]

@@ -1,20 +1,20 @@
-"""The update alone, beside stock Keras, optax and torch's fused kernels.
+"""The update alone, beside stock Keras, optax and torch's fused kernels."""
 
-python -m benchmarks.update [SHAPES...]        # on the backend in KERAS_BACKEND
-"""
-
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
-import typer
+import numpy as np
 
 import keras_demon
-from benchmarks.shapes import SHAPES, Shape, random_arrays, random_variables
-from benchmarks.timing import print_table, race
+from benchmarks.shapes import SHAPES, Shape, random_arrays
+from benchmarks.timing import Ratio, race
 
+BACKEND = keras.config.backend()
 HORIZON = 10**6
-MODES = {"tensorflow": ("eager", "graph", "xla"), "jax": ("eager", "xla"), "torch": ("eager",)}
+SLICES = 8192  # In the embedding's gradient, which is sparse on TensorFlow alone.
+MODES = {"tensorflow": ("eager", "graph", "XLA"), "jax": ("eager", "XLA"), "torch": ("eager",)}
+FIT_MODE = {"tensorflow": "graph", "jax": "XLA", "torch": "eager"}[BACKEND]  # On a CPU.
 PAIRS: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
     "Adam": (keras.optimizers.Adam, lambda: keras_demon.DemonAdam(total_steps=HORIZON)),
     "SGD": (
@@ -24,20 +24,48 @@ PAIRS: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
 }
 
 
+def random_variables(shapes: list[Shape], seed: int = 0) -> list[Any]:
+    return [keras.Variable(array) for array in random_arrays(shapes, seed)]
+
+
+def gradient_reader(shapes: list[Shape]) -> Callable[[], list[Any]]:
+    """Gradients come from variables: constants would be folded, and arguments cost Python time."""
+    if BACKEND != "tensorflow":
+        sources = random_variables(shapes, seed=1)
+        return lambda: [source.value for source in sources]
+    import tensorflow as tf
+
+    if shapes is not SHAPES["embedding"]:
+        sources = random_variables(shapes, seed=1)
+        return lambda: [source.value.value() for source in sources]
+    ((rows, width),) = shapes
+    indices = tf.Variable(np.random.default_rng(0).integers(rows, size=SLICES))
+    values = tf.Variable(*random_arrays([(SLICES, width)], seed=1))
+    return lambda: [tf.IndexedSlices(values.value(), indices.value(), tf.constant([rows, width]))]
+
+
+def wait_for_tensorflow() -> Callable[[], Any]:
+    import tensorflow as tf
+
+    on_a_gpu = tf.config.list_logical_devices("GPU")
+    return tf.test.experimental.sync_devices if on_a_gpu else lambda: None
+
+
 def keras_step(optimizer: Any, shapes: list[Shape], mode: str) -> Callable[[], Any]:
     """One update, finished by the time that it returns. The first also builds the slots."""
-    # Gradients come from variables: constants would be folded, and arguments cost Python time.
-    weights, sources = random_variables(shapes), random_variables(shapes, seed=1)
+    weights, read = random_variables(shapes), gradient_reader(shapes)
+    gradients = read()
 
     def apply() -> Any:
-        optimizer.apply([keras.ops.convert_to_tensor(x.value) for x in sources], weights)
+        optimizer.apply(gradients if mode == "eager" else read(), weights)
 
-    if keras.config.backend() == "tensorflow":
+    if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        step = apply if mode == "eager" else tf.function(apply, jit_compile=mode == "xla")
-        return lambda: (step(), tf.test.experimental.sync_devices())
-    if keras.config.backend() == "torch":
+        step = apply if mode == "eager" else tf.function(apply, jit_compile=mode == "XLA")
+        wait = wait_for_tensorflow()
+        return lambda: (step(), wait())
+    if BACKEND == "torch":
         import torch
 
         return lambda: (torch.no_grad()(apply)(), weights[-1].value.ravel()[0].item())
@@ -46,7 +74,6 @@ def keras_step(optimizer: Any, shapes: list[Shape], mode: str) -> Callable[[], A
 
     if mode == "eager":
         return lambda: (apply(), jax.block_until_ready([weight.value for weight in weights]))
-    gradients = [source.value for source in sources]
     held: list[Any] = []
     # Results must come in the order of the arguments, or XLA copies them into place.
     update = jax.jit(lambda w, s, g: optimizer.stateless_apply(s, g, w), donate_argnums=(0, 1))
@@ -83,45 +110,40 @@ def optax_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
 def torch_fused_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
     import torch
 
-    weights = [torch.nn.Parameter(torch.from_numpy(x)) for x in random_arrays(shapes, 0)]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    weights = [torch.nn.Parameter(torch.tensor(x, device=device)) for x in random_arrays(shapes, 0)]
     for weight, gradient in zip(weights, random_arrays(shapes, 1), strict=True):
-        weight.grad = torch.from_numpy(gradient)
+        weight.grad = torch.tensor(gradient, device=device)
     if rule == "Adam":
-        return torch.optim.Adam(weights, fused=True).step
-    return torch.optim.SGD(weights, 0.01, momentum=0.9, fused=True).step
+        optimizer = torch.optim.Adam(weights, fused=True)
+    else:
+        optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9, fused=True)
+    return lambda: (optimizer.step(), weights[-1].ravel()[0].item())
 
 
 def warm_up() -> None:
     """Libraries load on first use; that is no optimizer's first step."""
     for make in PAIRS["Adam"]:
-        for mode in MODES[keras.config.backend()]:
+        for mode in MODES[BACKEND]:
             keras_step(make(), [(3,)], mode)()
 
 
-def main(
-    shapes: Annotated[list[str] | None, typer.Argument(help=", ".join(SHAPES))] = None,
-    peers: Annotated[bool, typer.Option(help="Time optax and torch as well.")] = True,
-) -> None:
+def compare(name: str) -> Iterator[Ratio]:
     warm_up()
-    rows, modes = [], MODES[keras.config.backend()]
-    for name in shapes or ["lstm", "resnet56"]:
-        for rule, (make_stock, make_ours) in PAIRS.items():
-            for mode in modes:
-                contenders = {
-                    "stock": keras_step(make_stock(), SHAPES[name], mode),
-                    "ours": keras_step(make_ours(), SHAPES[name], mode),
-                }
-                if peers and mode == modes[-1]:
-                    contenders["optax"] = optax_step(rule, SHAPES[name])
-                    contenders["torch"] = torch_fused_step(rule, SHAPES[name])
-                stock, ours, *others = race(contenders).values()
-                times = [1e3 * stock.later, 1e3 * ours.later, stock.later / ours.later]
-                firsts = [stock.first, ours.first]
-                rows.append([name, rule, mode, *times, *firsts, *(1e3 * x.later for x in others)])
-    header = ["shapes", "rule", "mode", "stock ms", "Demon ms", "speed-up"]
-    header += ["stock first s", "Demon first s", *(["optax ms", "torch fused ms"] * peers)]
-    print_table(f"One update on {keras.config.backend()}", header, rows)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    shapes = SHAPES[name]
+    peer, peer_step = ("optax", optax_step) if BACKEND == "jax" else ("fused", torch_fused_step)
+    for rule, makers in PAIRS.items():
+        for mode in MODES[BACKEND]:
+            contenders = {
+                "stock": keras_step(makers[0](), shapes, mode),
+                "ours": keras_step(makers[1](), shapes, mode),
+            }
+            if mode == FIT_MODE and name in ("lstm", "resnet56", "huge"):
+                contenders[peer] = peer_step(rule, shapes)
+            stock, ours, *others = race(contenders).values()
+            cell = f"{name}, {rule}", f"{BACKEND}, {mode}"
+            yield Ratio("The update", *cell, stock.later, ours.later)
+            yield Ratio("The first update", *cell, stock.first, ours.first)
+            for other in others:
+                column = f"{cell[1]} against {peer}"
+                yield Ratio("The update, outside Keras", cell[0], column, other.later, ours.later)

@@ -1,13 +1,10 @@
 """Speed, memory and short runs of the zoo's problems, under TensorFlow on Linux."""
 
-import multiprocessing
-import os
 import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -20,7 +17,7 @@ import typer
 
 import keras_demon
 import model_zoo
-from benchmarks.timing import print_table, race
+from benchmarks.timing import Ratio, in_new_process, print_ratios, print_table, race
 from model_zoo import backend
 from model_zoo.models.pixels import Augment
 from model_zoo.splits import size
@@ -50,6 +47,9 @@ ON_A_CPU = {
     "span-parser": Effort(10, 10, None, 1),
     "generative-parser": Effort(20, 3, 2000, 1),
 }
+
+# One order of operations, and freed blocks given back: else peaks differ by tens of MB by chance.
+STEADY = {"TF_NUM_INTEROP_THREADS": "1", "MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
 
 app = typer.Typer(help=__doc__)
 Names = Annotated[list[str] | None, typer.Argument(help="Problems; all by default.")]
@@ -107,7 +107,8 @@ def input_seconds(model: keras.Model, split: model_zoo.Split, batch_size: int) -
     return race({"input": lambda: float(feed(data, batches))}, rounds=3)["input"].later / repeats
 
 
-def speed_row(problem: model_zoo.Problem, data_dir: Path | None, full: bool, rounds: int) -> list:
+def step_ratios(name: str, data_dir: Path | None, full: bool, rounds: int) -> Iterator[Ratio]:
+    problem = model_zoo.get(name)
     batch_size, steps = sizes(problem, full)
     splits = problem.load(data_dir, limit=batch_size * steps, batch_size=batch_size)
     loop = our_loop(problem, splits, batch_size)
@@ -126,19 +127,16 @@ def speed_row(problem: model_zoo.Problem, data_dir: Path | None, full: bool, rou
     for _ in range(1 + rounds):
         for run, clock in zip(runs, clocks, strict=True):
             run(clock)
-    graph, xla, ours = (
-        1e3 * statistics.median(clock.seconds[1:]) / loop.steps_per_epoch for clock in clocks
-    )
-    share = 1e5 * input_seconds(loop.model, splits.train, batch_size) / ours
-    return [
-        problem.name,
-        batch_size,
-        graph,
-        xla,
-        ours,
-        min(graph, xla) / ours,
-        share,
-    ]
+    graph, xla, ours = (statistics.median(x.seconds[1:]) / loop.steps_per_epoch for x in clocks)
+    cell = partial(Ratio, "A step of each problem", f"{name}, batch {batch_size}")
+    yield cell("`fit`", graph, ours)
+    yield cell("`fit`, `jit_compile=True`", xla, ours)
+    yield cell("The step over its input", ours, input_seconds(loop.model, splits.train, batch_size))
+
+
+def compare(data_dir: Path | None) -> Iterator[Ratio]:
+    for name in model_zoo.names():
+        yield from step_ratios(name, data_dir, full=False, rounds=3)
 
 
 @app.command()
@@ -146,15 +144,12 @@ def speed(
     names: Names = None, data_dir: Path | None = None, full_size: FullSize = False, rounds: int = 3
 ) -> None:
     """Stock `fit` with stock Adam, against the loop of `keras-demon train` with Demon Adam."""
-    problems = map(model_zoo.get, names or model_zoo.names())
-    rows = [speed_row(problem, data_dir, full_size, rounds) for problem in problems]
-    header = ["problem", "batch", "fit ms", "fit XLA ms", "ours ms", "speed-up", "input %"]
-    print_table("One training step", header, rows)
+    chosen = names or model_zoo.names()
+    print_ratios(x for name in chosen for x in step_ratios(name, data_dir, full_size, rounds))
 
 
-def peak_mb(name: str, data_dir: Path | None, full: bool, cache: str, whole: bool) -> list[float]:
+def peak_mb(name: str, data_dir: Path | None, full: bool, whole: bool) -> list[float]:
     """The data's size and this process's peak, after reading all that is loaded and three steps."""
-    os.environ["KERAS_DEMON_CACHE"] = cache
     problem = model_zoo.get(name)
     batch_size, _ = sizes(problem, full)
     splits = problem.load(data_dir, limit=None if whole else 3 * batch_size, batch_size=batch_size)
@@ -173,15 +168,13 @@ def peak_mb(name: str, data_dir: Path | None, full: bool, cache: str, whole: boo
 def memory(names: Names = None, data_dir: Path | None = None, full_size: FullSize = False) -> None:
     """Peak memory with all the data, decoded from cold, against that with three batches of it."""
     rows = []
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for name in names or model_zoo.names():
-            with tempfile.TemporaryDirectory() as cache:
-                (data, peak), (_, model) = (
-                    pool.submit(peak_mb, name, data_dir, full_size, cache, whole).result()
-                    for whole in (True, False)
-                )
-            rows.append([name, *map(round, (data, model, peak, model + 2 * data))])
+    for name in names or model_zoo.names():
+        with tempfile.TemporaryDirectory() as cache:
+            job = partial(in_new_process, "benchmarks.zoo:peak_mb", name, data_dir, full_size)
+            (data, peak), (_, model) = (
+                job(whole, KERAS_DEMON_CACHE=cache, **STEADY) for whole in (True, False)
+            )
+        rows.append([name, *map(round, (data, model, peak, model + 2 * data))])
     header = ["problem", "data MB", "three batches MB", "all data MB", "bound MB"]
     print_table("Peak resident memory", header, rows)
 

@@ -13,7 +13,7 @@ from keras_demon.backends.base import Device, Replicas, Shape, Slices
 from keras_demon.tensors import Tensor, Variable
 
 
-def as_function(function: Callable[..., Any], **options: bool) -> Callable[..., Any]:
+def as_function(function: Callable[..., Any], **options: bool) -> Any:
     # A partial has no code object, so TensorFlow does not count all optimizers' traces as one's.
     return tf.function(functools.partial(function), autograph=False, **options)
 

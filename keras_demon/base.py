@@ -94,6 +94,7 @@ class Optimizer(keras.optimizers.Optimizer):
         )
         self.jit_compile = check_choice("jit_compile", jit_compile, ("auto", True, False))
         self.scale_weight_decay = check_choice("scale_weight_decay", scale_weight_decay)
+        self.exclude_from_weight_decay()  # Keras's record of them is then always there to read.
         self.backend = backends.current()
         self.clock = Clock(self)
         # A row each for DecayOnPlateau and DemonOnPlateau, so that every kind of save holds them.
@@ -146,6 +147,11 @@ class Optimizer(keras.optimizers.Optimizer):
     @property
     def observes(self) -> bool:
         return type(self).observe is not Optimizer.observe
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        if self.built:  # Keras 3.15 would accept it, and the compiled update would not notice.
+            raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
+        super().exclude_from_weight_decay(var_list, var_names)
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:

@@ -1,6 +1,7 @@
 """Every use of a private part of Keras. If one changes, the error says so."""
 
 import contextlib
+import copy
 import sys
 import traceback
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ def _private(owner: Any, name: str) -> Any:
 def _changed(name: str) -> RuntimeError:
     return RuntimeError(
         f"keras-demon does not support Keras {keras.__version__}: it relies on `{name}`, which is "
-        "gone or has changed. Upgrade keras-demon, or install an earlier Keras."
+        "gone or has changed. Upgrade keras-demon, or install another version of Keras."
     )
 
 
@@ -64,16 +65,15 @@ def decays(optimizer: Any, weight: Variable) -> bool:
 
 def decay_exclusions(optimizer: Any) -> tuple[list[str], set[Any]]:
     """What `exclude_from_weight_decay` was given: name patterns, and the keys of weights."""
-    _private(optimizer, "_is_excluded_from_weight_decay")
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = _private(optimizer, "_exclude_from_weight_decay_pattern")
+    keys = _private(optimizer, "_exclude_from_weight_decay")
     return [pattern.pattern] if pattern else [], set(keys)
 
 
 def copy_decay_exclusions(source: Any, target: Any) -> None:
-    patterns, keys = decay_exclusions(source)
-    target.exclude_from_weight_decay(var_names=patterns)
-    _private(target, "_exclude_from_weight_decay").update(keys)
+    for name in ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay"):
+        # A stock optimizer has these only once it has been given exclusions.
+        setattr(target, name, copy.copy(getattr(source, name, _private(target, name))))
 
 
 def moving_averages(optimizer: Any) -> list[Variable | None]:

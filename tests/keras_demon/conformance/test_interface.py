@@ -117,3 +117,10 @@ def test_bad_gradients_change_nothing(change, message):
         optimizer.apply(*change(arrays(1), weights))
     assert_close(numbers(weights), arrays(0), tolerance=0)
     assert optimizer.clock.step == 0
+
+
+def test_exclusions_from_weight_decay_are_refused_once_they_could_not_take_effect():
+    optimizer, weights = keras_demon.AdamW(), variables(arrays(0))
+    optimizer.build(weights)
+    with pytest.raises(ValueError, match="before the optimizer is built"):
+        optimizer.exclude_from_weight_decay(var_names=["w1"])

@@ -163,6 +163,8 @@ def test_half_precision_weights_are_updated_in_float32(name, dtype, tolerance):
 
 @pytest.fixture
 def allow_float64():
+    if not hasattr(keras.config, "x64_mode"):
+        pytest.skip("needs the float64 mode of Keras 3.16")
     before = keras.config.x64_mode()
     keras.config.set_x64_mode("explicit_x64")
     yield

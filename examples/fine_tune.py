@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained network on scikit-learn's digits: first a new head, then all of it.
 
-    pip install keras-hub huggingface_hub safetensors
+    pip install keras-hub huggingface_hub safetensors "keras<3.16"   # keras-hub 0.32 fails on 3.16
     python examples/fine_tune.py                     # an ImageNet ResNet-18 from Hugging Face
     python examples/fine_tune.py my_backbone.keras   # or your own, from images to feature maps
 

@@ -37,6 +37,8 @@ def decay(steps, total):
 
 @pytest.mark.parametrize("arguments", [{}, {"steps_per_execution": 2}])
 def test_fit_horizon_equals_total_steps(arguments):
+    if arguments and keras.config.backend() == "torch" and keras.__version__.startswith("3.15."):
+        pytest.skip("needs Keras 3.16 on torch")
     given = compiled(keras_demon.DemonSGD(total_steps=12))
     found = compiled(keras_demon.DemonSGD(), **arguments)
     fit(given, epochs=3)

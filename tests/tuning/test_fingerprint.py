@@ -119,3 +119,15 @@ def test_what_it_cannot_see_into_is_never_shared():
     stream = np.random.default_rng(0)
     assert program(lambda: model_with(loss=lambda y, out: out * stream.uniform())) is None
     assert program(lambda: model_with(loss=lambda y, out: out * np.random.uniform())) is None
+
+
+def test_the_addresses_that_keras_hub_keeps_do_not_make_results_stale():
+    def stable(address):
+        hooks.restart_names()
+        exported = type("Exported", (layers.Identity,), {"_api_export_symbol_id": address})
+        exported.__module__ = "add_on"
+        model = model_with(exported())
+        model._functional_layer_ids = {address}
+        return Fingerprint(model).stable
+
+    assert stable(1) == stable(2)

@@ -28,28 +28,22 @@ _IMMUTABLE = (enum.Enum, np.dtype, inspect.Signature, inspect.Parameter)
 _IMMUTABLE_NAMES = ("DType", "TensorShape", "dtype", "Size", "_ScalarMeta")
 # Code that no `build` redefines. All other code is read, with the globals that it names.
 _LIBRARIES = sys.stdlib_module_names.union(
-    ("keras", "keras_demon", "keras_tuner", "numpy", "optree"),
+    ("keras", "keras_demon", "keras_hub", "keras_tuner", "numpy", "optree"),
     ("tensorflow", "jax", "jaxlib", "torch"),
 )
 
 # What Keras and its backends keep for their own ends: links back up the graph, indexes by id,
 # trackers, and second references to the optimizer and to variables.
-_BOOKKEEPING = frozenset(
-    (
-        *("_inbound_nodes", "_outbound_nodes", "_nodes", "_tracker", "_compile_config"),
-        *(
-            "_compiled_trainable_state",
-            "_distribution_strategy",
-            "_torch_params",
-            "_modules",
-            "_parameters",
-        ),
-    )
+_BOOKKEEPING = frozenset().union(
+    ("_inbound_nodes", "_outbound_nodes", "_nodes", "_functional_layer_ids", "_tracker"),
+    ("_compile_config", "_compiled_trainable_state", "_distribution_strategy"),
+    ("_torch_params", "_modules", "_parameters"),
 )
 _CLASS_BOOKKEEPING = frozenset(
     (
         *("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "_abc_impl"),
         *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__firstlineno__"),
+        "_api_export_symbol_id",  # An address, on the public classes of Keras's add-on packages.
     )
 )
 

@@ -37,11 +37,13 @@ def gradient_reader(shapes: list[Shape]) -> Callable[[], list[Any]]:
 
     if shapes is not SHAPES["embedding"]:
         sources = random_variables(shapes, seed=1)
-        return lambda: [source.value.value() for source in sources]
+        return lambda: [source.value.read_value() for source in sources]
     ((rows, width),) = shapes
     indices = tf.Variable(np.random.default_rng(0).integers(rows, size=SLICES))
     values = tf.Variable(*random_arrays([(SLICES, width)], seed=1))
-    return lambda: [tf.IndexedSlices(values.value(), indices.value(), tf.constant([rows, width]))]
+    return lambda: [
+        tf.IndexedSlices(values.read_value(), indices.read_value(), tf.constant([rows, width]))
+    ]
 
 
 def wait_for_tensorflow() -> Callable[[], Any]:

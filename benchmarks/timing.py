@@ -29,8 +29,9 @@ class Ratio(NamedTuple):
     unit: str = "s"
 
     def __str__(self) -> str:
-        small = self.unit == "s" and self.ours < 1
-        amount = f"{1e3 * self.ours:.3g} ms" if small else f"{self.ours:.3g} {self.unit}"
+        in_ms = self.unit == "s" and self.ours < 1
+        size, unit = (1e3 * self.ours, "ms") if in_ms else (self.ours, self.unit)
+        amount = f"{float(f'{size:.3g}'):g} {unit}"
         ratio = f"{self.theirs / self.ours:.{2 if self.theirs < 10 * self.ours else 0}f}"
         return f"{f'**{ratio}**' if float(ratio) < 1 else ratio} ({amount})"
 

@@ -148,11 +148,11 @@ def speed(
     print_ratios(x for name in chosen for x in step_ratios(name, data_dir, full_size, rounds))
 
 
-def peak_mb(name: str, data_dir: Path | None, full: bool, whole: bool) -> list[float]:
-    """The data's size and this process's peak, after reading all that is loaded and three steps."""
+def peak_mb(name: str, data_dir: Path | None, full: bool, limit: int | None) -> list[float]:
+    """The data's size, the peak after reading it all and three steps, and the number of rows."""
     problem = model_zoo.get(name)
     batch_size, _ = sizes(problem, full)
-    splits = problem.load(data_dir, limit=None if whole else 3 * batch_size, batch_size=batch_size)
+    splits = problem.load(data_dir, limit=limit, batch_size=batch_size)
     parts = [split for split in (splits.train, splits.validation, splits.test) if split]
     arrays = keras.tree.flatten(parts)
     for array in arrays:
@@ -161,19 +161,29 @@ def peak_mb(name: str, data_dir: Path | None, full: bool, whole: bool) -> list[f
         if history.step == 3:
             break
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return [sum(array.nbytes for array in arrays) / 1e6, peak / 1e6]
+    return [sum(array.nbytes for array in arrays) / 1e6, peak / 1e6, size(splits.train)]
 
 
 @app.command()
-def memory(names: Names = None, data_dir: Path | None = None, full_size: FullSize = False) -> None:
+def memory(
+    names: Names = None, data_dir: Path | None = None, full_size: FullSize = False, repeats: int = 1
+) -> None:
     """Peak memory with all the data, decoded from cold, against that with three batches of it."""
+
+    def peaks(name: str) -> tuple[float, float, float]:
+        job = partial(in_new_process, "benchmarks.zoo:peak_mb", name, data_dir, full_size)
+        batch_size, _ = sizes(model_zoo.get(name), full_size)
+        with tempfile.TemporaryDirectory() as cache:
+            data, peak, count = job(None, KERAS_DEMON_CACHE=cache, **STEADY)
+            # With the same short last batch, both runs trace the same graph.
+            _, model, _ = job(
+                3 * batch_size + count % batch_size, KERAS_DEMON_CACHE=cache, **STEADY
+            )
+        return data, model, peak
+
     rows = []
     for name in names or model_zoo.names():
-        with tempfile.TemporaryDirectory() as cache:
-            job = partial(in_new_process, "benchmarks.zoo:peak_mb", name, data_dir, full_size)
-            (data, peak), (_, model) = (
-                job(whole, KERAS_DEMON_CACHE=cache, **STEADY) for whole in (True, False)
-            )
+        data, model, peak = np.min([peaks(name) for _ in range(repeats)], axis=0)
         rows.append([name, *map(round, (data, model, peak, model + 2 * data))])
     header = ["problem", "data MB", "three batches MB", "all data MB", "bound MB"]
     print_table("Peak resident memory", header, rows)

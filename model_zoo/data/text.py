@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +73,7 @@ def numbered(vocabulary: Iterable[str]) -> dict[str, int]:
     return {symbol: index for index, symbol in enumerate(vocabulary)}
 
 
-def token_streams(tokens: Mapping[str, Sequence[str]], vocabulary: tuple[str, ...]) -> Splits:
+def token_streams(tokens: Mapping[str, Iterable[str]], vocabulary: tuple[str, ...]) -> Splits:
     """Each split as (every token but the last, the token that follows it)."""
     ids = numbered(vocabulary)
     narrow = np.min_scalar_type(-len(vocabulary))  # Signed, for PADDING.
@@ -85,11 +85,11 @@ def token_streams(tokens: Mapping[str, Sequence[str]], vocabulary: tuple[str, ..
 
 
 def words(examples: Examples) -> Splits:
-    tokens = {
-        split: (features["text"][0].decode() + "\n").replace("\n", f" {END} ").split()
-        for split, features in examples.items()
-    }
-    return token_streams(tokens, by_frequency(tokens["train"]))
+    def tokens(split: str) -> Iterator[str]:
+        for line in examples[split]["text"][0].decode().split("\n"):
+            yield from (*line.split(), END)
+
+    return token_streams({s: tokens(s) for s in examples}, by_frequency(tokens("train")))
 
 
 def characters(examples: Examples) -> Splits:
@@ -116,9 +116,18 @@ def in_streams(steps: int, split: Split, limit: int | None, batch_size: int) -> 
         grid = np.full((batch_size, -(-len(streams[0]) // steps) * steps), padding, tokens.dtype)
         for line, stream in zip(grid, streams, strict=True):
             line[: len(stream)] = stream
-        return grid.reshape(batch_size, -1, steps).swapaxes(0, 1).reshape(-1, steps)
+        batches = grid.reshape(batch_size, -1, steps).swapaxes(0, 1)
+        return _aligned_copy(batches).reshape(-1, steps)
 
     return arrange(split[0], 0), arrange(split[1], PADDING)
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """At a multiple of 64 bytes, as the cache's arrays are: a CPU tensor can then share it."""
+    space = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, space, offset=-space.ctypes.data % 64)
+    copy[...] = array
+    return copy
 
 
 PTB = Source(

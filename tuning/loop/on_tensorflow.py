@@ -10,12 +10,12 @@ from tuning.loop.epochs import Steps
 
 
 def shared_tensor(array: np.ndarray) -> Any:
-    """On a lone CPU, a tensor over the memory of an array of images; otherwise None.
+    """On a lone CPU, a tensor over the memory of an array of pixels or ids; otherwise None.
 
     JAX and torch spare that copy by themselves.
     """
     shareable = array.flags.carray and array.size and array.ctypes.data % 64 == 0
-    if array.dtype == "uint8" and shareable and len(tf.config.list_logical_devices()) == 1:
+    if array.dtype.kind in "iu" and shareable and len(tf.config.list_logical_devices()) == 1:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     return None
 

@@ -91,6 +91,11 @@ class SpanParser(RandomLayer):
     def compute_output_spec(self, x: dict[str, Any], training: bool = False) -> keras.KerasTensor:
         return keras.KerasTensor(x["words"].shape[:1], "float32")
 
+    def get_config(self) -> dict[str, Any]:
+        # Keras 3.15's automatic config would leave out the layer's name.
+        own = {"words": self.word_vectors.input_dim, "labels": self.labels, "weight": self.weight}
+        return {**super().get_config(), **own, "tags": list(self.tags), "chains": list(self.chains)}
+
     def parse(self, x: dict[str, Any]) -> tuple[Any, Any]:
         """Greedy decoding: the (left, right) spans of each sentence, and their label scores."""
         posts, lengths = self._encode(x, training=False)

@@ -58,7 +58,7 @@ class TensorFlowDevice(Device):
         return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
     def dense(self, gradient: Tensor, shape: Shape) -> Tensor:
-        if not isinstance(gradient, tf.IndexedSlices | Slices):
+        if not isinstance(gradient, tf.IndexedSlices):
             return gradient
         return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, shape[0])
 

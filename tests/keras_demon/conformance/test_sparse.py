@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import keras_demon
+from keras_demon.step import Step
 from tests.keras_demon import reference
 from tests.keras_demon.support import BACKEND, arrays, assert_close, numbers, variables
 
@@ -85,3 +86,14 @@ def test_rows_without_a_gradient_are_not_worked_out(name):
     slices = tf.IndexedSlices(tf.ones((2, 4)), tf.constant([7, 7]), tf.constant([1100, 4]))
     optimizer.apply([slices], [weight])
     assert np.flatnonzero((weight.numpy() != 1).any(axis=1)).tolist() == [7]
+
+
+def test_an_eager_loop_does_not_trace_for_each_number_of_slices(monkeypatch):
+    traces, call = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda *arguments: traces.append(call(*arguments)))
+    weight, optimizer = keras.Variable(np.zeros((1100, 4), "float32")), keras_demon.SGD(1.0)
+    for count in range(1, 12):
+        slices = tf.IndexedSlices(tf.ones((count, 4)), tf.range(count), tf.constant([1100, 4]))
+        optimizer.apply([slices], [weight])
+    np.testing.assert_equal(weight.numpy()[:12, 0], np.arange(-11, 1))
+    assert len(traces) == 2

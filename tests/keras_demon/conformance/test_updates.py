@@ -209,3 +209,17 @@ def test_float8_scales_are_overwritten_as_stock_keras_does(accumulation):
         return list(run(optimizer, weights, gradient_batches(4)))
 
     assert_close(steps(keras_demon.SGD), steps(keras.optimizers.SGD))
+
+
+def test_several_keras_schedules_an_empty_weight_and_one_gradient_for_two_weights():
+    shapes = [(2,)] * 8 + [(0, 3)]
+    constant = keras.optimizers.schedules.PiecewiseConstantDecay
+    values = {"learning_rate": 0.1, "epsilon": 0.01, "beta_1": 0.5}
+    optimizer = keras_demon.Adam(**{name: constant([9], [x, x]) for name, x in values.items()})
+    weights, batch = variables(arrays(0, shapes)), arrays(1, shapes)
+    gradients = tensors(batch)
+    batch[1], gradients[1] = batch[0], gradients[0]
+    for _ in range(2):
+        optimizer.apply(gradients, weights)
+    *_, expected = reference.trajectory("adam", arrays(0, shapes), [batch] * 2, **values)
+    assert_close(numbers(weights), expected)

@@ -48,18 +48,23 @@ class Contender(keras.callbacks.Callback):
         self._others = (
             [keras_demon.FitHorizon()] if isinstance(optimizer, keras_demon.Optimizer) else []
         )
-        self.starts: list[list[float]] = []
+        self._steps, self._began = steps, 0.0
+        self._seconds: list[float] = []
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.starts[-1].append(time.perf_counter())
+        if batch == 0:
+            self._began = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # Only now has JAX, which runs ahead of its device, finished every step.
+        self._seconds.append(time.perf_counter() - self._began)
 
     def epoch(self) -> None:
-        self.starts.append([])
         callbacks = [self, *self._others]
         self._net.fit(self._x, self._y, self._batch_size, verbose=0, callbacks=callbacks)
 
     def step_seconds(self) -> float:
-        return float(np.median([np.diff(starts)[1:].mean() for starts in self.starts[1:]]))
+        return float(np.median(self._seconds[1:])) / self._steps
 
 
 def compare() -> Iterator[Ratio]:

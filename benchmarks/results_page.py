@@ -31,6 +31,15 @@ Published figures are error in %, perplexity (ptb-lstm), loss (mnist-vae) or Inc
 its last version (arXiv 1910.04952v4), which does not delay Demon. Table 14, OneCycle in section H
 and the runs that diverged are left out, and Wilson et al.'s appendix publishes no scores.
 """
+_DIFFERENCES = """## Where ours differ
+
+- **The VAE's lower losses** come in part from more data. We train on all 60,000 images, and the
+  paper's appendix says 50,000. With `--limit 50000`, seed 0 goes from 138.11 to 139.78 for SGDM,
+  and from 136.93 to 137.99 for Demon SGDM, which closes three quarters and two fifths of the gaps.
+  torch's initialisation in place of Glorot's does not help to explain them: SGDM then gets 137.77.
+- **ResNet-20 with step decay** has one seed, at the paper's rate of 0.3. The paper does not give
+  its weight decay or augmentation, and we have not tuned the rate for [ours](zoo.md).
+"""
 
 
 def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
@@ -100,6 +109,7 @@ def page(runs: pd.DataFrame) -> str:
         _INTRODUCTION,
         "## What has run\n",
         _what_ran(scores) + "\n",
+        _DIFFERENCES,
         "## Every published result\n",
     ]
     parts.append(

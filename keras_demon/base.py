@@ -266,6 +266,15 @@ class Optimizer(keras.optimizers.Optimizer):
         self.clock.set_horizon(total_steps)
         self.clock.given_horizon = int(total_steps)
 
+    @property
+    def needs_horizon(self) -> bool:
+        """Whether any of its schedules stretches over the horizon."""
+        return bool(self.settings.needing_horizon)
+
+    def forget_horizon(self) -> None:
+        """Drop a given `total_steps`, so that `FitHorizon` may set another."""
+        self.clock.given_horizon = None
+
     def current_values(self) -> dict[str, float]:
         """The learning rate, the momentum and whatever else is scheduled, for the next step."""
         values: dict[str, float] = {}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from keras_demon import arguments
@@ -57,13 +58,14 @@ def _slot_entries(optimizer: Any) -> list[Entry]:
 PARTS: dict[str, Callable[[Any], list[Entry]]] = {"run": _run_entries, "slots": _slot_entries}
 
 
+def _split(entry: Entry, value: np.ndarray) -> dict[str, np.ndarray]:
+    ends = list(accumulate(map(math.prod, entry.shapes)))
+    parts = zip(entry.names, np.split(np.ravel(value), ends[:-1]), entry.shapes, strict=True)
+    return {name: part.reshape(shape) for name, part, shape in parts}
+
+
 def read(entries: list[Entry]) -> dict[str, np.ndarray]:
-    arrays = {}
-    for variable, names, shapes in entries:
-        ends = list(accumulate(map(math.prod, shapes)))
-        parts = np.split(np.ravel(variable.numpy()), ends[:-1])
-        arrays.update({n: p.reshape(s) for n, p, s in zip(names, parts, shapes, strict=True)})
-    return arrays
+    return {n: x for entry in entries for n, x in _split(entry, entry.variable.numpy()).items()}
 
 
 def write(entries: list[Entry], arrays: Mapping[str, Any]) -> None:
@@ -76,6 +78,62 @@ def write(entries: list[Entry], arrays: Mapping[str, Any]) -> None:
                 raise ValueError(f"The saved {name} has shape {part.shape}, but must have {shape}.")
         flat = np.concatenate([part.ravel() for part in parts])
         entry.variable.assign(flat.reshape(tuple(entry.variable.shape)))
+
+
+def _all_entries(optimizer: Any, hyperparameters: bool = True) -> list[Entry]:
+    if not optimizer.built:
+        raise ValueError(f"Optimizer {optimizer.name!r} is not built, so it has no state yet.")
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        own = [
+            _whole(f"loss_scale-{v.name}", v)
+            for v in (optimizer.step_counter, optimizer.dynamic_scale)
+        ]
+        return own + _all_entries(optimizer.inner_optimizer, hyperparameters)
+    if hasattr(optimizer, "clock"):
+        return _run_entries(optimizer)[: None if hyperparameters else 1] + _slot_entries(optimizer)
+    return [
+        _whole(f"variable-{place}", variable)
+        for place, variable in enumerate(optimizer.variables)
+        if hyperparameters or variable.name != "learning_rate"
+    ]
+
+
+def read_state(optimizer: Any, *, hyperparameters: bool = True) -> dict[str, np.ndarray]:
+    """A copy of a built optimizer's state, by name."""
+    arrays = read(_all_entries(optimizer, hyperparameters))
+    # NumPy's files have no bfloat16, and float32 holds it exactly.
+    return {n: np.array(x, "float32" if x.dtype.kind == "V" else None) for n, x in arrays.items()}
+
+
+def write_state(
+    optimizer: Any, arrays: Mapping[str, np.ndarray], *, hyperparameters: bool = True
+) -> None:
+    """Give a built optimizer the state that `read_state` returned."""
+    entries = _all_entries(optimizer, hyperparameters)
+    shapes = {n: s for entry in entries for n, s in zip(entry.names, entry.shapes, strict=True)}
+    given = {name: np.shape(array) for name, array in arrays.items()}
+    for name in shapes | given:
+        if shapes.get(name) != given.get(name):
+            raise ValueError(
+                f"The state does not fit optimizer {optimizer.name!r}: {name} has shape "
+                f"{given.get(name)} in it, and {shapes.get(name)} here."
+            )
+    write(entries, arrays)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "clock"):
+        inner.clock.notice_horizon()
+
+
+def name_positional_state(optimizer: Any, values: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """From the values of `optimizer.variables` in keras-demon 0.1 to `read_state`'s names."""
+    if [tuple(v.shape) for v in optimizer.variables] != [np.shape(value) for value in values]:
+        raise ValueError(f"The {len(values)} values do not fit optimizer {optimizer.name!r}.")
+    by_id = dict(zip(map(id, optimizer.variables), values, strict=True))
+    return {
+        name: part
+        for entry in _all_entries(optimizer)
+        for name, part in _split(entry, by_id[id(entry.variable)]).items()
+    }
 
 
 def save(optimizer: Any, store: Any) -> None:

@@ -1,22 +1,11 @@
 """Finds the optimizers that a callback works on."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from keras_demon.base import Optimizer
-
-
-def _inside(candidate: Any) -> Iterator[Optimizer]:
-    if isinstance(candidate, Optimizer):
-        yield candidate
-    elif isinstance(candidate, keras.optimizers.Optimizer):
-        for attribute in ("inner_optimizer", "optimizers"):
-            yield from _inside(getattr(candidate, attribute, None))
-    elif isinstance(candidate, list | tuple | dict):
-        for item in candidate.values() if isinstance(candidate, dict) else candidate:
-            yield from _inside(item)
+from keras_demon.models import optimizers_of
 
 
 class OptimizerCallback(keras.callbacks.Callback):
@@ -28,9 +17,7 @@ class OptimizerCallback(keras.callbacks.Callback):
         self._found: list[Optimizer] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # Beside `optimizer`, a model with its own `train_step` may hold more, as a GAN does.
-        holder = vars(self.model) if self._given is None else self._given
-        self._found = list({id(optimizer): optimizer for optimizer in _inside(holder)}.values())
+        self._found = optimizers_of(self.model if self._given is None else self._given)
         if not self._found:
             seen = getattr(self.model, "optimizer", None) if self._given is None else self._given
             raise ValueError(

@@ -12,7 +12,7 @@ import typer
 
 from tuning import report
 from tuning.report import published, standings
-from tuning.report.methods import Method
+from tuning.results.methods import Method
 
 DOCS = Path(__file__).parents[1] / "docs"
 KEY = ["problem", "epochs", *Method._fields]

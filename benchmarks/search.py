@@ -26,8 +26,9 @@ import keras_demon
 import model_zoo
 import tuning
 from benchmarks.timing import Ratio
-from tuning import grids, results, tune
-from tuning.search import oracles
+from tuning import grids, results
+from tuning.cli import tune
+from tuning.oracles import journal as oracles
 
 app = typer.Typer(help=__doc__)
 

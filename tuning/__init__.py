@@ -15,12 +15,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tuning.search.space import demon_space
-    from tuning.search.tuner import Tuner
+    from tuning.oracles.space import demon_space
+    from tuning.tuner import Tuner
 
 __all__ = ["Tuner", "demon_space"]
 
-_HOMES = {"Tuner": "tuning.search.tuner", "demon_space": "tuning.search.space"}
+_HOMES = {"Tuner": "tuning.tuner", "demon_space": "tuning.oracles.space"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 from keras import layers
 
 import keras_demon
-from tuning.loop import hooks
+from tuning.loop import keras_internals as hooks
 from tuning.search.fingerprint import Fingerprint
 
 pytestmark = pytest.mark.backend("tensorflow", "jax")

@@ -5,8 +5,9 @@ import pytest
 
 import keras_demon
 import model_zoo
-from tuning import grids, optimizers, paper, results, settings
+from tuning import grids, results, settings
 from tuning.errors import UsageError
+from tuning.settings import optimizers, paper
 
 NAMED = grids.named()
 

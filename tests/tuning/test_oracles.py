@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras_tuner.src.distribute.oracle_client import OracleClient
 
-from tuning.search import cluster, oracles
+from tuning.oracles import cluster
+from tuning.oracles import journal as oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras_tuner")
 

@@ -13,9 +13,11 @@ import pytest
 import keras_demon
 from benchmarks import results_page
 from keras_demon.arguments import identity
-from tuning import demo, optimizers, report, results, settings, storage
+from tuning import report, results, settings, storage
+from tuning.cli import demo
 from tuning.report import code, figures, published, standings
-from tuning.report.methods import Method
+from tuning.results.methods import Method
+from tuning.settings import optimizers
 
 
 def run(optimizer, test, seed=0, validation=None, **changes):

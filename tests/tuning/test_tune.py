@@ -6,8 +6,11 @@ import signal
 import numpy as np
 import pytest
 
-from tuning import results, runner, tune, winners
+from tuning import results
+from tuning.cli import tune
+from tuning.engine import problem_task as runner
 from tuning.loop import Loop
+from tuning.results import winners
 
 RATES = 'optimizer = "demon-sgd"\nepochs = 2\nlearning_rate = {}\n'
 TABLE_6 = """

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tuning import paper, problems, settings, storage
+from tuning import settings, storage
 from tuning.errors import UsageError, unknown
-from tuning.settings import Settings
+from tuning.settings import Settings, paper, problems
 
 MAX_RUNS = 100_000
 MAX_BYTES = 1_000_000

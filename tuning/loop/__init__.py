@@ -8,7 +8,7 @@ The examples stay on the device, and a model's own `train_step` is compiled once
 any number of runs: between them, only variables change.
 """
 
+from tuning.engine.snapshots import Snapshot
 from tuning.loop.epochs import History, Loop, to_device
-from tuning.loop.state import Snapshot
 
 __all__ = ["History", "Loop", "Snapshot", "to_device"]

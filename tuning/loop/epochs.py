@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tuning.loop import hooks
+from tuning.loop import keras_internals as hooks
 
 # Takes a step on each row of a matrix of example indices. The number, which rises by one with
 # each step, tells the first of them from every other step of every seed.

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from model_zoo import state
 from tuning.errors import UsageError
-from tuning.loop import hooks
+from tuning.loop import keras_internals as hooks
 from tuning.loop.on_tensorflow import gather
 
 

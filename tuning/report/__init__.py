@@ -9,8 +9,9 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from tuning import results, storage, winners
+from tuning import results, storage
 from tuning.report import code, figures, published, standings
+from tuning.results import winners
 
 PAGE, FILES = "report.html", "report"
 _FIGURES = {

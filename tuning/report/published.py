@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import model_zoo
-from tuning.report.methods import Method
 from tuning.results import Run
+from tuning.results.methods import Method
 
 SEEDS = 5
 

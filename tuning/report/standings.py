@@ -8,8 +8,8 @@ import pandas as pd
 from scipy import stats
 
 from tuning.report import published
-from tuning.report.methods import Method
 from tuning.results import Configuration, Results
+from tuning.results.methods import Method
 
 SIGNIFICANCE = 0.05
 

@@ -9,7 +9,8 @@ import keras
 
 import keras_demon
 from tuning import storage
-from tuning.loop import History, Loop, Snapshot, hooks, to_device
+from tuning.loop import History, Loop, Snapshot, to_device
+from tuning.loop import keras_internals as hooks
 from tuning.loop.programs import Programs
 from tuning.search.arguments import as_arrays, with_length
 from tuning.search.fingerprint import Fingerprint

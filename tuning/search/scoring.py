@@ -8,11 +8,12 @@ import keras_tuner
 
 import keras_demon
 from keras_demon.hyperparameters import is_foreign
-from tuning import optimizers, results
-from tuning.devices import environment
+from tuning import results
 from tuning.errors import unknown
 from tuning.loop import History
-from tuning.search.oracles import Bookkeeping
+from tuning.loop.devices import environment
+from tuning.oracles.journal import Bookkeeping
+from tuning.settings import optimizers
 
 
 def describe_optimizer(optimizer: Any) -> dict[str, Any]:

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import model_zoo
-from tuning import beginnings, display, results, storage, winners
+from tuning import display, results, storage
+from tuning.engine import prefixes as beginnings
 from tuning.errors import UsageError
 from tuning.grids import Grid
+from tuning.results import winners
 from tuning.settings import Settings
 
 if TYPE_CHECKING:
+    from tuning.engine.problem_task import Runner
     from tuning.loop import History
-    from tuning.runner import Runner
-    from tuning.search.plan import Job
+    from tuning.oracles.planned import Job
 
 CHECKPOINT_SECONDS = 60.0
 _MEASURE_SECONDS = 2.0
@@ -68,7 +70,7 @@ def estimate(grid: Grid, options: Options) -> None:
 
 
 def _seconds(runner: "Runner", groups: list[list[Settings]], seeds: int) -> float:
-    from tuning import optimizers
+    from tuning.settings import optimizers
 
     first = groups[0][0]
     began = time.perf_counter()
@@ -115,7 +117,7 @@ class _Plan:
 
     def check_optimizers(self) -> None:
         """Have the library judge each value, in the first configuration that has it."""
-        from tuning import optimizers
+        from tuning.settings import optimizers
 
         samples = {}
         for settings, _ in reversed(self.configurations.values()):
@@ -127,7 +129,7 @@ class _Plan:
 
     def runner(self, settings: Settings) -> "Runner":
         """One at a time, since each holds its data on the device."""
-        from tuning.runner import Runner
+        from tuning.engine.problem_task import Runner
 
         key = _data_key(settings)
         if key not in self._runners:
@@ -164,7 +166,7 @@ class _Search:
         self._began = 0.0
 
     def run(self) -> results.Results | None:
-        from tuning.search.plan import PlanTuner
+        from tuning.oracles.planned import PlanTuner
 
         tuner = PlanTuner(self._out, self._pending, self._do, self._done)
         if tuner.role == "worker":
@@ -188,7 +190,7 @@ class _Search:
         return found
 
     def _job(self, settings: Settings, seed: int) -> "Job":
-        from tuning.search.plan import Job
+        from tuning.oracles.planned import Job
 
         name = storage.digest(settings)
         return Job(name, seed, storage.digest([name, seed, self._inputs[_data_key(settings)]]))
@@ -235,7 +237,7 @@ class _Search:
         return self._plan.configurations[job.configuration][0]
 
     def _do(self, job: "Job") -> None:
-        from tuning.runner import Checkpoint
+        from tuning.engine.problem_task import Checkpoint
 
         known = job.configuration in self._plan.configurations
         if not known or self._job(self._settings(job), job.seed) != job:

@@ -9,7 +9,7 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from tuning.search.base import Search
+from tuning.oracles.search import Search
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tuning import devices, display, problems, results, settings, storage
+from tuning import display, results, settings, storage
 from tuning.errors import UsageError
-from tuning.settings import Settings
+from tuning.loop import devices
+from tuning.settings import Settings, problems
 
 if TYPE_CHECKING:
+    from tuning.engine.problem_task import Runner
     from tuning.loop import History
-    from tuning.runner import Runner
 
 CHECKPOINT, MODEL, WEIGHTS = "checkpoint.npz", "model.keras", "model.weights.h5"
 
@@ -40,8 +41,8 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
     except (ValueError, TypeError) as error:
         raise UsageError(f"--final: {error}") from error
 
-    from tuning import optimizers
-    from tuning.runner import Checkpoint, Runner
+    from tuning.engine.problem_task import Checkpoint, Runner
+    from tuning.settings import optimizers
 
     used = devices.open_devices(options.devices)
     defaults = _library_defaults(optimizers.make(chosen, total_steps=1), chosen)
@@ -110,7 +111,7 @@ def _check_folder(out: Path, request: dict[str, Any]) -> None:
 
 def _library_defaults(optimizer: Any, chosen: Settings) -> dict[str, Any]:
     """The optimizer's keys that neither the user nor a paper set."""
-    from tuning import optimizers
+    from tuning.settings import optimizers
 
     config = optimizer.get_config()
     first = optimizers.rate_and_momentum(optimizer, optimizer.preview(1), 0)

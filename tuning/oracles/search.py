@@ -11,7 +11,8 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from tuning.errors import UsageError
-from tuning.search import cluster, oracles
+from tuning.oracles import cluster
+from tuning.oracles import journal as oracles
 
 
 class Search(keras_tuner.Tuner):

@@ -13,11 +13,14 @@ from keras_tuner.src.engine.tuner import maybe_compute_model_size
 from keras_tuner.src.engine.tuner_utils import TunerCallback
 
 import keras_demon
-from tuning import display, results, storage, winners
+from tuning import display, results, storage
 from tuning.errors import UsageError
-from tuning.loop import History, Snapshot, hooks
-from tuning.search import arguments, fitting, oracles, scoring
-from tuning.search.base import Search
+from tuning.loop import History, Snapshot
+from tuning.loop import keras_internals as hooks
+from tuning.oracles import journal as oracles
+from tuning.oracles.search import Search
+from tuning.results import winners
+from tuning.search import arguments, fitting, scoring
 from tuning.search.fingerprint import Fingerprint
 
 JOURNAL = "oracle.jsonl"

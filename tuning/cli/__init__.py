@@ -36,7 +36,7 @@ def demo(
     out: Annotated[Path, Option(file_okay=False, help="The folder to write.")] = Path("demo"),
 ) -> None:
     """Run a short example from start to finish."""
-    from tuning.demo import run
+    from tuning.cli.demo import run
 
     run(out)
 
@@ -74,8 +74,10 @@ def train(
     ] = None,
 ) -> None:
     """Train one problem. Settings left out are the paper's best. The same command resumes."""
-    from tuning import devices as device_choice
-    from tuning import problems, settings, train
+    from tuning import settings
+    from tuning.cli import train
+    from tuning.loop import devices as device_choice
+    from tuning.settings import problems
 
     named = {
         "problem": problems.locate(problem, Path.cwd()),
@@ -144,7 +146,8 @@ def tune(
     ] = False,
 ) -> None:
     """Run a grid. The same command resumes it, and a larger grid runs only what is new."""
-    from tuning import grids, tune
+    from tuning import grids
+    from tuning.cli import tune
 
     chosen = grids.get(grid).override(epochs, seeds)
     options = tune.Options(

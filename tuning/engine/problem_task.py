@@ -11,12 +11,12 @@ import keras
 import numpy as np
 
 from model_zoo.splits import rows, size
-from tuning import optimizers, problems, results, storage
-from tuning.beginnings import Beginnings
-from tuning.devices import Devices, environment
+from tuning import results, storage
+from tuning.engine.prefixes import Beginnings
 from tuning.loop import History, Loop, Snapshot, to_device
+from tuning.loop.devices import Devices, environment
 from tuning.loop.programs import Programs
-from tuning.settings import Settings
+from tuning.settings import Settings, optimizers, problems
 
 # The "train" curve is the metric on about this many training examples.
 TRAIN_SAMPLE = 1000

@@ -92,7 +92,7 @@ class Beginnings:
             self._waiting.update({(storage.digest(heir), seed): snapshot for heir in heirs})
 
     def _predictable_steps(self, settings: Settings) -> int:
-        from tuning import optimizers
+        from tuning.settings import optimizers
 
         plateau = optimizers.plateau(settings)
         # The first epoch sets the best score, and only then can patience run out.
@@ -104,6 +104,6 @@ class Beginnings:
 
 @functools.lru_cache(maxsize=MAX_GROUP)
 def _preview(settings: str, total_steps: int) -> "dict[str, np.ndarray]":
-    from tuning import optimizers
+    from tuning.settings import optimizers
 
     return dict(optimizers.make(json.loads(settings), total_steps).preview(total_steps))

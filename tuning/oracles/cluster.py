@@ -19,7 +19,7 @@ from keras_tuner.src.distribute import oracle_chief, utils
 
 from tuning import display
 from tuning.errors import UsageError
-from tuning.search.oracles import Bookkeeping
+from tuning.oracles.journal import Bookkeeping
 
 POLL_SECONDS = 0.25
 CONNECT_SECONDS = 600

@@ -9,8 +9,8 @@ import tomllib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tuning import paper, problems
 from tuning.errors import UsageError, unknown
+from tuning.settings import paper, problems
 
 Settings = dict[str, Any]
 

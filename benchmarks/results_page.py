@@ -46,7 +46,7 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
     for run in report.read(folder).runs:
         if not published.why_not_comparable(run) and not run.holdout:
             settings = run.settings
-            key = settings["problem"], settings["epochs"], *Method.of(settings)
+            key = settings["problem"], settings["epochs"], *Method.of(run)
             yield dict(zip(KEY, key, strict=True)) | {
                 "seed": run.seed,
                 "learning_rate": settings["learning_rate"],

@@ -1,5 +1,6 @@
 """What the command line shows."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 def say(text: str) -> None:
     console.print(text)
+
+
+def warn(text: str) -> None:
+    """For what must be seen even where progress is not shown."""
+    print(text, file=sys.stderr)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

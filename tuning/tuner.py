@@ -1,359 +1,406 @@
 """`Tuner`: a keras-tuner search over the user's own model."""
 
-import dataclasses
+import functools
+import inspect
 import math
-import time
-from pathlib import Path
+import statistics
+import uuid
+import warnings
 from typing import Any
 
 import keras
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
-from keras_tuner.src.engine.tuner import maybe_compute_model_size
-from keras_tuner.src.engine.tuner_utils import TunerCallback
+from keras_tuner.engine.tuner import maybe_distribute
 
-import keras_demon
 from tuning import display, results, storage
+from tuning.engine import evidence, executor, interception, trial, tuner_folder, weights
+from tuning.engine.folders import SearchFolder
+from tuning.engine.folds import Folds
+from tuning.engine.history import History
+from tuning.engine.model_task import ModelTask
+from tuning.engine.trial import Stored
+from tuning.engine.user_fit import UserFits
 from tuning.errors import UsageError
-from tuning.loop import History, Snapshot
-from tuning.loop import keras_internals as hooks
-from tuning.oracles import journal as oracles
-from tuning.oracles.search import Search
+from tuning.loop import keras_internals, randomness
+from tuning.oracles import choice, cluster
+from tuning.oracles.search import ModelSearch
 from tuning.results import winners
-from tuning.search import arguments, fitting, scoring
-from tuning.search.fingerprint import Fingerprint
-
-JOURNAL = "oracle.jsonl"
-_HOOKS = ("on_batch_begin", "on_batch_end", "on_epoch_begin", "on_epoch_end")
-
-# A change to one of these callbacks makes earlier results stale; the others only watch.
-_STEERING = (
-    keras.callbacks.EarlyStopping,
-    keras.callbacks.LearningRateScheduler,
-    keras.callbacks.ReduceLROnPlateau,
-    keras_demon.DecayOnPlateau,
-    keras_demon.DemonOnPlateau,
-)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Request:
-    """One call of `search`. `inputs` is a digest of all in it that bears on a run, but `epochs`."""
-
-    positional: tuple[Any, ...]
-    keywords: dict[str, Any]
-    epochs: int
-    callbacks: list[keras.callbacks.Callback]
-    inputs: str
-    fitter: fitting.Fitter | None
-
-
-class Tuner(Search):
+class Tuner(ModelSearch):
     """Searches `build(hp)` as keras-tuner does, but for schedules that run to the end.
 
-    It sets each trial's horizon, scores the last epoch, takes divergence as a result, keeps every
-    seed's curves, resumes after a kill, and compiles once for trials that differ only in the
-    optimizer's values. docs/tuning.md has the details.
+    It sets each trial's horizon, scores the weights that a trial leaves, takes divergence as a
+    result, resumes after a kill, and compiles once for trials that compute the same thing.
+    docs/tuning.md has the details.
 
     Args:
         hypermodel: `build(hp)`, which returns a compiled model, or a `keras_tuner.HyperModel`.
         objective: The metric that ranks trials, or a `keras_tuner.Objective`.
         max_trials: By default, the whole grid is tried. With a number, that many are drawn from it.
-        oracle: "grid", "random", "bayesian", or any `keras_tuner.Oracle`, such as Hyperband's.
         seed: The first run's seed, which also seeds the oracle.
-        executions_per_trial: How many seeds each trial runs with. Its score is their mean.
-        **keywords: `directory`, `project_name`, `overwrite` and the rest of `keras_tuner.Tuner`'s.
+        oracle: "grid", "random", "bayesian", "hyperband", or any `keras_tuner.Oracle`.
+        folds: Cross-validate: a count, a scikit-learn splitter, or pairs of row indices.
+        overwrite: Delete what Tuners have written to the folder.
+        resume: Reuse a finished search's runs even where they cannot be checked.
+        **keywords: `directory`, `project_name`, `executions_per_trial`, and the other arguments
+            of keras-tuner's tuners.
     """
 
     def __init__(
         self,
-        hypermodel: Any,
+        hypermodel: Any = None,
         objective: Any = None,
         max_trials: int | None = None,
+        seed: int | None = 0,
         *,
         oracle: keras_tuner.Oracle | str | None = None,
-        seed: int | None = 0,
+        folds: Any = None,
+        overwrite: bool = False,
+        resume: bool = False,
         **keywords: Any,
     ) -> None:
+        if isinstance(hypermodel, keras_tuner.Oracle):  # The order of `keras_tuner.Tuner`.
+            oracle, hypermodel, objective = hypermodel, objective, None
+        if hypermodel is None and not self._has_own_run_trial:
+            raise UsageError("Received `hypermodel=None`: pass `build`, or override `run_trial`.")
         self.seed = seed or 0
-        for_oracle = {key: keywords.pop(key) for key in oracles.KEYWORDS if key in keywords}
-        oracle = oracles.make(oracle, objective, max_trials, self.seed, for_oracle)
-        super().__init__(oracle, hypermodel=hypermodel, **keywords)
+        for_oracle = {key: keywords.pop(key) for key in choice.KEYWORDS if key in keywords}
+        oracle = choice.make(oracle, objective, max_trials, self.seed, for_oracle)
+        super().__init__(oracle, hypermodel, **keywords)
         if self.executions_per_trial < 1:
             raise UsageError(
                 f"executions_per_trial must be at least 1; got {self.executions_per_trial}."
             )
-        self._request: _Request | None = None
-        self._verbose = True
-        draws = Fingerprint([type(self.hypermodel), vars(self.hypermodel)]).is_random
-        self._set_seed = keras.utils.set_random_seed if draws else hooks.seed_keras
-        self._identity = self._identify_search()
-        self.books.on_end = self._report
-        # So that `get_best_models` works in a new process, without a search.
-        self.books.read_journal(
-            self.folder / JOURNAL, lambda line: line["search"] == self._identity
+        self._folds = None if folds is None else Folds(folds, self.seed)
+        self._files = SearchFolder(self.folder)
+        self._executor, self._fits = executor.Executor(self._files), UserFits()
+        self._executor.trusting = resume
+        self._request: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self._inputs, self._verbose = "", True
+        self._seeds = range(self.seed, self.seed + self.executions_per_trial)
+        self._inner_runs: list[Stored] = []
+        self._identity = self.journal.identity(
+            (self.seed, self.executions_per_trial), *[repr(self._folds)] * (folds is not None)
         )
+        self.journal.on_end = self._report
+        if overwrite and self.role != "worker":
+            tuner_folder.remove_searches(self.folder)
+        self.reload()
+
+    @property
+    def _has_own_run_trial(self) -> bool:
+        return type(self).run_trial is not Tuner.run_trial
+
+    def reload(self) -> None:
+        """Take up the folder's latest search over this space, as the constructor does."""
+        if self.role != "worker":
+            self.journal.load(self.folder, self._identity)
 
     def search(self, *positional: Any, **keywords: Any) -> None:
         """Takes the arguments of `keras.Model.fit`. The same call resumes an unfinished search."""
-        self._request = request = self._read_request(positional, keywords)
+        self._request = positional, keywords = self._read_request(positional, keywords)
+        self._executor.tell = functools.cache(display.warn)
+        self._fits.note = functools.cache(self._say)
+        self._files.look_again()
         if self.role == "worker":
-            self.run_trials()
+            cluster.await_chief()
+            self._join_chief()
+            self.run_trials(*positional, **keywords)
             return
+        tuner_folder.check_is_free(self.folder)
         with storage.locked(self.folder):
             if self.role == "alone":
                 storage.remove_partial_files(self.folder)
-            header = {"search": self._identity, "inputs": request.inputs, "epochs": request.epochs}
-            self.books.read_journal(self.folder / JOURNAL, header.__eq__)
-            if not self._journal_is_current():
-                self.books.forget()
-            self.books.start_journal(self.folder / JOURNAL, header)
-            results.write_search(self.folder, self.project_name, request.inputs, None)
-            self.run_trials()
+            self._start_journal()
+            results.write_search(self.folder, self.project_name, None)
+            self.run_trials(*positional, **keywords)
+            self.journal.finish()
             found = self._publish()
-        failed = [t for t in self.books.trials.values() if t.status == TrialStatus.FAILED]
+        failed = [t for t in self.journal.oracle.trials.values() if t.status == TrialStatus.FAILED]
         if failed and not found.runs:
-            raise RuntimeError(f"Every trial raised an error.\n{failed[-1].message or ''}")
-        if self._verbose:
-            self._summarise(found)
+            raise RuntimeError(f"No trial could be trained.\n{failed[-1].message or ''}")
+        self._summarise(found)
 
-    def run_trial(self, trial: Trial) -> dict[str, float]:
-        trial.hyperparameters.ensure_active_values()
-        runs = dict(
-            self._run(trial, self.seed + offset) for offset in range(self.executions_per_trial)
+    def run_trial(self, trial: Trial, *positional: Any, **keywords: Any) -> Any:
+        """Build and fit the model for each seed and fold, and return a `History` of each.
+
+        As in keras-tuner, a subclass may change the arguments and call this, or do all itself.
+        """
+        folds = range(self._folds.count(positional, keywords)) if self._folds else [None]
+        runs = [
+            self._run(trial, seed, fold, positional, keywords)
+            for seed in self._seeds
+            for fold in folds
+        ]
+        self._inner_runs += runs
+        curves = (
+            {k: v for k, v in x.run.curves.items() if k not in results.NAMED_CURVES} for x in runs
         )
-        trial.hyperparameters.values[oracles.RUNS] = " ".join(runs)
-        return scoring.mean_metrics(self.books, list(runs.values()))
+        return [History(own, x.run.scores) for own, x in zip(curves, runs, strict=True)]
 
     def rerun_best(self, num_trials: int = 3, seeds: int = 5) -> list[results.Configuration]:
         """Bring the best few trials up to `seeds` seeds, and rank them by their new means.
 
-        Call it after `search`. `get_best_hyperparameters` and `get_best_models` follow the result.
+        Call it after `search`. `get_best_hyperparameters` and `get_best_models` follow the result,
+        also in a later process.
         """
         if self._request is None or self.role == "worker":
             raise UsageError("Call rerun_best after search, and not on a worker.")
-        self.books.journal = None  # The journal keeps the search's own scores.
+        reruns: dict[str, dict[str, Any]] = {}
         with storage.locked(self.folder):
-            best = self.books.get_best_trials(num_trials)
-            count = max(seeds, self.executions_per_trial)
-            for trial in best:
-                runs = dict(self._run(trial, self.seed + offset) for offset in range(count))
-                self.books.runs[trial.trial_id] = list(runs)
-                trial.score = scoring.mean_metrics(self.books, list(runs.values()))[
-                    self.books.objective.name
-                ]
-            self.books.finalists = best
-            keys = [self.books.runs[trial.trial_id] for trial in best]
+            for best in self.journal.best_trials(num_trials):
+                runs = list(map(self._files.read, self.journal.runs[best.trial_id]))
+                for seed in range(runs[-1].run.seed + 1, self.seed + seeds):
+                    runs += self._runs_of(best, range(seed, seed + 1), *self._request)
+                score = results.Configuration([each.run for each in runs]).mean("validation")
+                reruns[best.trial_id] = {"runs": [each.key for each in runs], "score": score}
+            self.journal.add_reruns(self.folder, reruns)
             self._publish()
-        runs_of_best = [self._read(key) for each in keys for key in each]
-        return results.Results(self.project_name, runs_of_best, None).configurations()
+        keys = [key for each in reruns.values() for key in each["runs"]]
+        return self._results(keys).configurations()
+
+    def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
+        self._check_has_searched()
+        return list(super().get_best_hyperparameters(num_trials))
+
+    def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
+        """The best trials' models, each with the weights that its first run was scored on."""
+        self._check_has_searched()
+        return list(super().get_best_models(num_models))
 
     def load_model(self, trial: Trial) -> keras.Model:
-        """A trial's model, with the weights of its first seed's last epoch."""
-        key = self._keys_of(trial)[0]
-        model = self._build(trial.hyperparameters, self.seed)
-        if not fitting.is_built(model):
-            config = results.read_document(self._weights(key).with_suffix(".json"))["build"]
-            model.build_from_config(keras.saving.deserialize_keras_object(config))
-        Snapshot.load(self._weights(key)).restore(model.weights)
+        if trial.trial_id not in self.journal.runs:
+            raise UsageError(
+                f"Trial {trial.trial_id} has no model here. Ask the chief, not a worker."
+            )
+        key = self.journal.runs[trial.trial_id][0]
+        if self._files.run_path(key).exists():
+            run = self._files.read(key).run
+            if self.hypermodel is None or (not run.weights and (run.evidence or run.unchecked)):
+                raise UsageError(f"Trial {trial.trial_id} left no model that `build` could make.")
+            key = run.weights or key
+        keras_internals.restart_names()
+        randomness.set_seed(self.seed)
+        model = self.build_model(trial.hyperparameters.copy())
+        with maybe_distribute(self.distribution_strategy):
+            weights.restore(model, self._files.weights_path(key), check=True)
         return model
 
     def edges(self) -> dict[str, str]:
         """{name: "lowest" or "highest"} where the best value is at an end of those tried."""
-        configurations = results.read(self.folder).configurations()
+        configurations = self._results().configurations()
         return winners.edges(configurations) if configurations else {}
 
-    def _read_request(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> _Request:
-        own_fit = type(self.hypermodel).fit is not keras_tuner.HyperModel.fit
-        if not own_fit:
-            positional, keywords = (), arguments.name_arguments(positional, keywords)
-        self._verbose = keywords.pop("verbose", 1) != 0
-        callbacks = list(keras.tree.flatten(keywords.pop("callbacks", None) or []))
-        callbacks = [each for each in callbacks if not isinstance(each, keras_demon.FitHorizon)]
-        epochs = keywords.get("epochs", 1) if own_fit else keywords.pop("epochs", 1)
-        validates = keywords.get("validation_split") or "validation_data" in keywords
-        if not own_fit and not validates and self.books.objective.name.startswith("val_"):
-            raise UsageError(
-                f"{self.books.objective.name} needs validation_data or validation_split."
-            )
-        if not isinstance(epochs, int) or epochs < 1:
-            raise UsageError(f"epochs must be a whole number, at least 1; got {epochs!r}.")
-        steering = [callback for callback in callbacks if isinstance(callback, _STEERING)]
-        described = {**keywords, "": [positional, steering, str(self.books.objective)]}
-        fitter = None if own_fit else fitting.Fitter(keywords)
-        return _Request(
-            positional, keywords, epochs, callbacks, arguments.describe_arguments(described), fitter
+    def settle(self, trial: Trial, *positional: Any, **keywords: Any) -> list[str]:
+        trial.hyperparameters.ensure_active_values()
+        seeds = range(self.seed, self.seed + self.executions_per_trial)
+        runs = self._runs_of(trial, seeds, positional, keywords)
+        if not self._reported_by_user(trial):
+            self.oracle.update_trial(trial.trial_id, self._metrics([each.run for each in runs]))
+        return [each.key for each in runs]
+
+    def _read_request(
+        self, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._verbose = keywords.get("verbose", 1) != 0
+        if not (self._has_own_run_trial or self.has_own_fit):
+            positional, keywords = (), interception.name_arguments(positional, keywords)
+            validates = keywords.get("validation_split") or "validation_data" in keywords
+            objective = self.journal.oracle.objective.name
+            if not (validates or self._folds) and objective.startswith("val_"):
+                raise UsageError(f"{objective} needs validation_data, validation_split or folds.")
+            epochs = keywords.setdefault("epochs", 1)
+            if not isinstance(epochs, int) or epochs < 1:
+                raise UsageError(f"epochs must be a whole number, at least 1; got {epochs!r}.")
+        # A line for each trial takes the place of Keras's bars, unless the code asks for `verbose`.
+        code = self.run_trial if self._has_own_run_trial else self.hypermodel.fit
+        described = {k: v for k, v in keywords.items() if k not in ("verbose", "callbacks")}
+        if "verbose" not in inspect.signature(code).parameters:
+            keywords = {name: value for name, value in keywords.items() if name != "verbose"}
+        self._inputs = evidence.digest_arguments([positional, described])
+        return positional, keywords
+
+    def _start_journal(self) -> None:
+        journal = self.journal
+        self.reload()
+        before = journal.header
+        is_new = journal.is_finished or "attempt" not in before
+        self._executor.search = uuid.uuid4().hex[:8] if is_new else before["attempt"]
+        header: dict[str, Any] = {"search": self._identity, "inputs": self._inputs}
+        header["sample"] = getattr(journal.oracle, "sample", None)
+        shrunk = len(journal.oracle.trials) > (journal.oracle.max_trials or math.inf)
+        if shrunk or not header.items() <= before.items():
+            journal.forget()
+        elif is_new and not self._executor.trusting:
+            unchecked = [run.unchecked for run in self._results().runs if run.unchecked]
+            if unchecked:
+                self._executor.tell(executor.retraining(unchecked[0]))
+                journal.forget()
+        journal.start(self.folder, header | {"attempt": self._executor.search})
+
+    def _join_chief(self) -> None:
+        path = self.folder / results.JOURNAL
+        if not path.exists():
+            raise UsageError(f"The chief's search is not in {self.folder}: all must share it.")
+        header = results.read_journal(path)[0]
+        if header["inputs"] != self._inputs:
+            raise UsageError("This worker's data or arguments differ from the chief's.")
+        self._executor.search = header["attempt"]
+
+    def _runs_of(
+        self, trial: Trial, seeds: range, positional: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> list[Stored]:
+        if "tuner/epochs" in trial.hyperparameters.values:
+            # A promoted trial starts anew, so that each budget gets a complete decay.
+            keywords = keywords | {"epochs": trial.hyperparameters.values["tuner/epochs"]}
+        usual, self._seeds, self._inner_runs = self._seeds, seeds, []
+        try:
+            if not self._has_own_run_trial:
+                self.run_trial(trial, *positional, **keywords)
+                return self._inner_runs
+
+            def code(task: ModelTask) -> Any:
+                self._inner_runs = task.inner_runs
+                returned = self.run_trial(trial, *positional, **keywords)
+                if reported := self._reported_by_user(trial):
+                    warnings.warn(_UPDATE_TRIAL, DeprecationWarning, stacklevel=2)
+                    return reported
+                self.check_result(returned, "Tuner.run_trial()")
+                return returned
+
+            own = self._executor.run(self._task(trial, keywords, code), _plan(seeds[0]))
+            return [own] if own else self._inner_runs
+        finally:
+            self._seeds = usual
+
+    def _run(
+        self,
+        trial: Trial,
+        seed: int,
+        fold: int | None,
+        positional: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> Stored:
+        count = self._folds.count(positional, keywords) if self._folds else 1
+        execution = (seed - self.seed) * count + (fold or 0)
+
+        def code(task: ModelTask) -> Any:
+            own, named = positional, keywords
+            if self._folds and fold is not None:
+                own, named = self._folds.arguments(fold, positional, keywords)
+            callbacks = self.callbacks_for(trial, named.get("callbacks"), execution)
+            callbacks += [task.best_epoch] * self.has_own_fit
+            self.on_built = task.built
+            try:
+                returned = self.build_and_fit(trial, *own, **named | {"callbacks": callbacks})
+            finally:
+                del self.on_built
+            if returned is not None or not task.has_fitted:
+                self.check_result(returned, "HyperModel.fit()")
+            return returned
+
+        task = self._task(trial, keywords, code)
+        task.is_plain, task.keeps_weights = not self.has_own_fit, execution == 0
+        # A `run_trial` of the user's may have changed the arguments.
+        if self._has_own_run_trial and self.has_own_fit:
+            task.inputs = evidence.digest_arguments([positional, keywords | {"callbacks": None}])
+        stored = self._executor.run(task, _plan(seed, fold))
+        assert stored is not None
+        return stored
+
+    def _task(self, trial: Trial, keywords: dict[str, Any], code: Any) -> ModelTask:
+        def settings() -> dict[str, Any]:
+            epochs = keywords.get("epochs")
+            return ({"epochs": epochs} if isinstance(epochs, int) else {}) | _values(trial)
+
+        return ModelTask(
+            code=code,
+            current_settings=settings,
+            objective=self.journal.oracle.objective,
+            fits=self._fits,
+            inputs=self._inputs,
         )
 
-    def _identify_search(self) -> str:
-        """An oracle's progress carries over only to a search that agrees in all of this."""
-        books = self.books
-        state = {k: v for k, v in books.get_state().items() if k not in ("seed", "seed_state")}
-        space = books.hyperparameters.get_config()["space"]
-        seeds = self.seed, self.executions_per_trial
-        return storage.digest([type(books).__name__, state, space, str(books.objective), seeds])
+    def _reported_by_user(self, trial: Trial) -> dict[str, float]:
+        """What a `run_trial` has told the oracle itself, as keras-tuner still allows."""
+        if not self._has_own_run_trial or trial.status != TrialStatus.RUNNING:
+            return {}
+        name, metrics = self.oracle.objective.name, self.oracle.get_trial(trial.trial_id).metrics
+        return {name: metrics.get_best_value(name)} if metrics.exists(name) else {}
 
-    def _journal_is_current(self) -> bool:
-        """False if `build` makes other models now, a result is gone, or max_trials has shrunk."""
-        if len(self.books.trials) > (self.books.max_trials or math.inf):
-            return False
-        for trial_id, keys in self.books.runs.items():
-            hp = self.books.trials[trial_id].hyperparameters.copy()
-            key = self._key(hp, self.seed, Fingerprint(self._build(hp, self.seed)))
-            if key != keys[0] or not all(results.run_path(self.folder, k).exists() for k in keys):
-                return False
-        return True
+    def _metrics(self, runs: list[results.Run]) -> dict[str, float]:
+        """What the oracle is told. If any run diverged, the score is the worst there is."""
+        objective = self.journal.oracle.objective
+        parts = getattr(objective, "name_to_direction", {})
+        if (score := results.Configuration(runs).mean("validation")) is None:
+            return dict.fromkeys([*parts, objective.name], self.journal.worst_score)
+        names = [x for x in runs[0].scores if all(run.scores.get(x) is not None for run in runs)]
+        means = {name: statistics.fmean(run.scores[name] for run in runs) for name in names}
+        return dict.fromkeys(parts, score) | means | {objective.name: score}
 
-    def _run(self, trial: Trial, seed: int) -> tuple[str, results.Run]:
-        """One seed of a trial, unless the folder has it."""
-        hp = trial.hyperparameters
-        model = self._build(hp, seed)
-        fingerprint = Fingerprint(model)
-        key = self._key(hp, seed, fingerprint)
-        if not results.run_path(self.folder, key).exists():
-            began = time.perf_counter()
-            was_built = fitting.is_built(model)
-            optimizer = scoring.describe_optimizer(getattr(model, "optimizer", None))
-            model, history = self._train(trial, model, fingerprint, seed)
-            history.seconds = time.perf_counter() - began
-            request = self._current_request
-            if optimizer and request.fitter and not request.callbacks:
-                scoring.add_schedules(history, model.optimizer, self._epochs(hp))
-            settings = self._settings(hp)
-            run = scoring.record(
-                self.books.objective, settings, seed, history, request.inputs, optimizer
-            )
-            key = self._key(hp, seed, fingerprint)  # `HyperModel.fit` may have declared more.
-            if seed == self.seed and run.status == results.COMPLETED:
-                Snapshot.take(model.weights).save(self._weights(key))
-                if not was_built:
-                    config = keras.saving.serialize_keras_object(model.get_build_config())
-                    results.write_document(
-                        self._weights(key).with_suffix(".json"), {"build": config}
-                    )
-            results.write_run(results.run_path(self.folder, key), run)
-        return key, self._read(key)
+    def _results(self, keys: list[str] | None = None) -> results.Results:
+        present = (key for key in keys or self._keys() if self._files.run_path(key).exists())
+        return results.Results(self.project_name, [self._files.read(k).run for k in present], None)
 
-    def _build(self, hp: keras_tuner.HyperParameters, seed: int) -> keras.Model:
-        hooks.restart_names()
-        self._set_seed(seed)
-        model = self._build_hypermodel(hp)
-        if not isinstance(model, keras.Model):
-            raise UsageError(f"`build` must return a compiled Keras model; got {model!r}.")
-        if self.max_model_size and maybe_compute_model_size(model) > self.max_model_size:
-            raise keras_tuner.errors.FailedTrialError(f"Over max_model_size={self.max_model_size}.")
-        return model
-
-    def _train(
-        self, trial: Trial, model: keras.Model, fingerprint: Fingerprint, seed: int
-    ) -> tuple[keras.Model, History]:
-        request, hp = self._current_request, trial.hyperparameters
-        callbacks = self._deepcopy_callbacks(request.callbacks)
-        if any(isinstance(callback, keras.callbacks.TensorBoard) for callback in callbacks):
-            self._configure_tensorboard_dir(callbacks, trial, seed - self.seed)
-        if any(
-            getattr(type(self), hook) is not getattr(keras_tuner.Tuner, hook) for hook in _HOOKS
-        ):
-            callbacks.append(TunerCallback(self, trial))
-        if request.fitter:
-            if not model.compiled:
-                raise UsageError("`build` must compile the model that it returns.")
-            frozen = hp.copy()
-            return request.fitter.fit(
-                lambda: self._build(frozen, seed),
-                model,
-                fingerprint,
-                self._epochs(hp),
-                seed,
-                callbacks,
-            )
-        keywords = request.keywords | (
-            {"epochs": self._epochs(hp)} if "tuner/epochs" in hp.values else {}
-        )
-
-        def fit(callbacks: list[keras.callbacks.Callback]) -> Any:
-            returned = self.hypermodel.fit(
-                hp, model, *request.positional, **keywords, callbacks=callbacks
-            )
-            plain = not isinstance(returned, dict | keras.callbacks.History | None)
-            return {self.books.objective.name: returned} if plain else returned
-
-        return model, fitting.fit_with_keras(fit, model, callbacks)
-
-    @property
-    def _current_request(self) -> _Request:
-        if self._request is None:
-            raise UsageError("Trials run inside `search`.")
-        return self._request
-
-    def _epochs(self, hp: keras_tuner.HyperParameters) -> int:
-        """Under Hyperband, the whole budget: a promoted trial starts anew, for a complete decay."""
-        return int(hp.values.get("tuner/epochs", self._current_request.epochs))
-
-    def _settings(self, hp: keras_tuner.HyperParameters) -> dict[str, Any]:
-        values = {name: value for name, value in hp.values.items() if not name.startswith("tuner/")}
-        return {"epochs": self._epochs(hp), **values}
-
-    def _key(self, hp: keras_tuner.HyperParameters, seed: int, fingerprint: Fingerprint) -> str:
-        return storage.digest(
-            [
-                self._settings(hp),
-                self._epochs(hp),
-                seed,
-                self._current_request.inputs,
-                fingerprint.stable,
-            ]
-        )
-
-    def _keys_of(self, trial: Trial) -> list[str]:
-        if trial.trial_id not in self.books.runs:
-            raise UsageError(
-                f"Trial {trial.trial_id} has no model here. Ask the chief, not a worker."
-            )
-        return self.books.runs[trial.trial_id]
-
-    def _read(self, key: str) -> results.Run:
-        return results.read_run(results.run_path(self.folder, key))
-
-    def _weights(self, key: str) -> Path:
-        return self.folder / "weights" / f"{key}.npz"
+    def _keys(self) -> list[str]:
+        return list(dict.fromkeys(key for each in self.journal.runs.values() for key in each))
 
     def _publish(self) -> results.Results:
-        keys = dict.fromkeys(key for each in self.books.runs.values() for key in each)
-        results.write_search(
-            self.folder, self.project_name, self._current_request.inputs, list(keys)
-        )
-        found = results.read(self.folder)
-        results.Table(self.folder, (run.settings for run in found.runs)).write(found.runs)
+        results.write_search(self.folder, self.project_name, self._keys())
+        found = self._results()
+        settings = (run.settings for run in found.runs)
+        results.Table(self.folder, settings, self._folds is not None).write(found.runs)
         return found
 
-    def _report(self, trial: Trial) -> None:
+    def _check_has_searched(self) -> None:
+        if self.role == "worker" or self.journal.oracle.trials:
+            return
+        if any((self.folder / name).exists() for name in (results.JOURNAL, "oracle.json")):
+            raise UsageError(
+                f"{self.folder} holds no search with this space, objective, oracle and seed, "
+                "only another Tuner's or keras-tuner's. Call `search` first."
+            )
+
+    def _say(self, line: str) -> None:
+        if self._verbose:
+            display.say(line)
+
+    def _report(self, trial: Trial, confirmed: bool) -> None:
         if trial.status == TrialStatus.COMPLETED:
-            if self.role == "chief":
-                self._check_worker(trial)
-            finite = math.isfinite(trial.score)
-            outcome = f"{self.books.objective.name} {trial.score:.5g}" if finite else "diverged"
+            score = f"{self.oracle.objective.name} {trial.score:.5g}"
+            outcome = score if math.isfinite(trial.score) else "diverged"
+            outcome += ", as before" * confirmed
+        elif trial.trial_id in self.journal.skipped:
+            outcome = f"skipped. {trial.message or ''}"
         else:
             outcome = "raised an error"
-        if self._verbose:
-            values = display.pairs(self._settings(trial.hyperparameters))
-            display.say(f"Trial {trial.trial_id} ({values}): {outcome}")
-
-    def _check_worker(self, trial: Trial) -> None:
-        key = self.books.runs[trial.trial_id][0]
-        if not results.run_path(self.folder, key).exists():
-            raise UsageError(
-                f"A worker's result is not in {self.folder}: all must share that folder."
-            )
-        if self._read(key).inputs != self._current_request.inputs:
-            raise UsageError("A worker's data or arguments differ from the chief's.")
+        budget = trial.hyperparameters.values.get("tuner/epochs")
+        values = ({"epochs": budget} if budget else {}) | _values(trial)
+        self._say(f"Trial {trial.trial_id} ({display.pairs(values)}): {outcome}")
 
     def _summarise(self, found: results.Results) -> None:
         ranked = found.configurations()
         if not ranked or ranked[0].diverged:
-            display.say("Every trial diverged. Try lower learning rates.")
+            self._say("Every trial diverged. Try lower learning rates.")
             return
-        score = display.scores({self.books.objective.name: ranked[0].mean("validation")})
-        display.say(f"Best: {score} ({display.pairs(ranked[0].settings)}). Results: {self.folder}")
+        score = display.scores({self.oracle.objective.name: ranked[0].mean("validation")})
+        self._say(f"Best: {score} ({display.pairs(ranked[0].settings)}). Results: {self.folder}")
         for warning in winners.edge_warnings(ranked):
-            display.say(warning)
+            self._say(warning)
+
+
+_UPDATE_TRIAL = (
+    "keras-tuner deprecates `self.oracle.update_trial` in `run_trial`. Please remove the call, and "
+    "return the metrics."
+)
+
+
+def _plan(seed: int, fold: int | None = None) -> trial.Trial:
+    """Its settings are the task's to give, as the code may declare some late."""
+    return trial.Trial({}, seed, fold)
+
+
+def _values(trial: Trial) -> dict[str, Any]:
+    return {k: v for k, v in trial.hyperparameters.values.items() if not k.startswith("tuner/")}

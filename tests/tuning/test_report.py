@@ -1,6 +1,5 @@
 import csv
 import os
-import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -12,9 +11,9 @@ import pytest
 
 import keras_demon
 from benchmarks import results_page
-from keras_demon.arguments import identity
+from tests.tuning.support import FIT, X, Y, network
 from tuning import report, results, settings, storage
-from tuning.cli import demo
+from tuning.loop.descriptions import describe
 from tuning.report import code, figures, published, standings
 from tuning.results.methods import Method
 from tuning.settings import optimizers
@@ -50,7 +49,7 @@ def store(folder, runs, missing=0):
     keys = [storage.digest([each.settings, each.seed]) for each in runs]
     for key, each in zip(keys, runs, strict=True):
         results.write_run(results.run_path(folder, key), each)
-    results.write_search(folder, "my search", "", keys + [f"later{i}" for i in range(missing)])
+    results.write_search(folder, "my search", keys + [f"later{i}" for i in range(missing)])
     return folder
 
 
@@ -101,12 +100,60 @@ def test_curves_are_dotted_for_training_and_solid_for_test():
 
 
 @pytest.mark.parametrize("name", ["demon-adam", "sgdm", "aggmo", "adamw", "padam"])
-def test_the_line_of_code_makes_the_optimizer_that_ran(name):
-    ran = optimizers.make(run(name, 1).settings, total_steps=100)
-    line = code.line(replace(run(name, 1), optimizer=optimizers.describe(ran)))
-    model = keras.Sequential([keras.layers.Dense(1)])
-    exec(line.replace("...", "'mse'"), {"model": model, "keras_demon": keras_demon})
-    assert identity(model.optimizer, True) == identity(ran, True)
+def test_the_code_makes_the_optimizer_that_ran(name):
+    ran = describe(optimizers.make(run(name, 1).settings, total_steps=100))
+    exec(code.line(replace(run(name, 1), optimizer=ran)), names := {})
+    assert describe(names["optimizer"]) == ran
+    assert names["fit_arguments"] == {"epochs": 50, "batch_size": 100}
+
+
+@pytest.mark.every_backend
+def test_a_tuners_methods_are_the_optimizers_that_ran_and_its_code_runs(make):
+    def build(hp):
+        rate = hp.Choice("optimizer", [0.01])  # Its name says nothing.
+        cosine = keras.optimizers.schedules.CosineDecay(rate, 4)
+        kinds = {
+            "a": lambda: keras_demon.DemonAdam(rate, delay=0.5),
+            "b": lambda: keras.optimizers.AdamW(cosine),
+            "c": lambda: keras.optimizers.SGD(lambda: rate),
+        }
+        return network(kinds[hp.Choice("kind", list(kinds))]())
+
+    tuner = make(build)
+    tuner.search(X, Y, **FIT)
+    made = {}
+    for entry in contest(results.read(tuner.folder).runs).entries:
+        exec(code.line(entry.best.runs[0]), made.setdefault(entry.title, {}))
+    assert made.keys() == {"Demon Adam, delay 0.5", "Keras AdamW + cosine", "Keras SGD + function"}
+    assert made["Demon Adam, delay 0.5"]["optimizer"].total_steps == 8
+    assert float(made["Keras AdamW + cosine"]["optimizer"].learning_rate) == pytest.approx(0.01)
+    assert made["Keras SGD + function"]["hyperparameters"] == {
+        "epochs": 2,
+        "optimizer": 0.01,
+        "kind": "c",
+    }
+
+
+def test_a_folder_cannot_put_code_in_the_code():
+    evil = {"module": "keras", "class_name": "x;exit()", "config": {}}
+    for optimizer in (evil, evil | {"class_name": "SGD", "config": {"a=exit(),b": 1}}):
+        assert "exit" not in code.line(replace(run("adam", 1), optimizer=optimizer))
+
+
+def test_only_seeds_are_averaged_and_test_data_never_selects():
+    def trained(test, seed=0, rate=1e-3, **fields):
+        return replace(run("adam", test, seed, learning_rate=rate), validation=None, **fields)
+
+    runs = [trained(None, rate=1.0), trained(140), trained(142, 1), trained(142, 1)]
+    runs += [trained(139, rate=1e-4), trained(540, limit=200), trained(150, inputs="other")]
+    full, smoke = standings.contests(results.Results("x", runs, None))
+    assert [(x.best.mean("test"), len(x.best.runs)) for x in full.entries] == [
+        (139, 1),
+        (141, 2),
+        (150, 1),
+        (None, 1),
+    ]
+    assert smoke.table().test.tolist() == [540]
 
 
 def test_users_text_stays_text(tmp_path):
@@ -155,13 +202,13 @@ def test_every_published_cell_is_one_that_a_command_runs():
     for (problem, epochs, method), cell in published.cells().items():
         if cell.grid and cell.grid not in in_grid:
             each = (s for s, _ in grids.get(cell.grid).configurations())
-            in_grid[cell.grid] = {(s["problem"], s["epochs"], Method.of(s)) for s in each}
+            in_grid[cell.grid] = {(s["problem"], s["epochs"], Method.of_settings(s)) for s in each}
         if cell.grid:
             assert (problem, epochs, method) in in_grid[cell.grid]
         else:
             given = {"problem": problem, "epochs": epochs, "optimizer": method.optimizer}
             given |= {"delay": method.delay} if method.optimizer.startswith("demon") else {}
-            assert Method.of(settings.resolve(given)[0]) == method
+            assert Method.of_settings(settings.resolve(given)[0]) == method
 
 
 def test_the_results_page_is_up_to_date():
@@ -169,11 +216,3 @@ def test_the_results_page_is_up_to_date():
         results_page.page(results_page.stored_runs())
         == (results_page.DOCS / "results.md").read_text()
     )
-
-
-@pytest.mark.slow
-def test_the_demo_tunes_every_method_inside_its_grid_and_ends_in_a_report(tmp_path):
-    demo.run(tmp_path)
-    page = (tmp_path / "report.html").read_text()
-    assert "Demon Adam" in page and "keras.optimizers.Adam(" in page
-    assert "edge" not in re.sub(r'src="[^"]*"', "", page)

@@ -32,7 +32,7 @@ def test_format_1_opens_even_with_fields_from_the_future(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(FORMAT_1 | {"format": 2}), "Upgrade"),
+        (json.dumps(FORMAT_1 | {"format": 3}), "Upgrade"),
         ("{", "damaged"),
         ('{"format": 1}', "not a run"),
     ],

@@ -61,7 +61,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(command, spawn, toy, tmp_pa
         12,
         *plateau,
     )
-    killed = spawn("-m", "tuning", *run, "--out", tmp_path / "killed", TOY_DIES_AT=20)
+    killed = spawn("-m", "tuning", *run, "--out", tmp_path / "killed", TOY_DIES_AT=21)
     command(*run, "--out", tmp_path / "unbroken")
     assert killed.wait(300) == -signal.SIGKILL
     resumed = command(*run, "--out", tmp_path / "killed").out
@@ -102,6 +102,15 @@ def test_several_devices_give_the_result_of_one(command, toy, tmp_path):
             *run, "--set", "global_clipnorm=0.5", "--devices", count, "--out", tmp_path / str(count)
         )
     assert "on 3 " in done.out
+    assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("problem", ["own_step", "compiled"])
+def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_path, problem):
+    # Batches of 18 divide among 3 devices, and the last one, of 4, does not.
+    run = ("--optimizer", "sgd", "--set", "batch_size=18", "--epochs", 2, "--learning-rate")
+    command("train", getattr(toy, problem), *run, 0.1, "--devices", 3, "--out", tmp_path / "3")
+    command("train", getattr(toy, problem), *run, 0.1, "--out", tmp_path / "1")
     assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
 
 

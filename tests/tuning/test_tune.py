@@ -3,14 +3,17 @@ import errno
 import os
 import signal
 
+import keras
 import numpy as np
 import pytest
 
 from tuning import results
 from tuning.cli import tune
-from tuning.engine import problem_task as runner
-from tuning.loop import Loop
-from tuning.results import winners
+from tuning.engine.executor import Executor
+from tuning.engine.folders import SearchFolder
+from tuning.engine.problem_task import ProblemTask
+from tuning.engine.trial import Trial
+from tuning.results import methods, winners
 
 RATES = 'optimizer = "demon-sgd"\nepochs = 2\nlearning_rate = {}\n'
 TABLE_6 = """
@@ -38,21 +41,18 @@ def files(folder):
 
 
 @pytest.mark.every_backend
-def test_a_trial_equals_the_same_run_alone(command, grid_file, toy, tmp_path, monkeypatch):
-    steps, compiled = [], []
-    run_steps, compile_ = Loop._run, runner.Runner._compile
-    monkeypatch.setattr(Loop, "_run", lambda *a: [steps.append(a[3] - a[2]), run_steps(*a)])
-    monkeypatch.setattr(runner.Runner, "_compile", lambda *a: [compiled.append(a), compile_(*a)][1])
+def test_a_trial_equals_the_same_run_alone(command, grid_file, toy, tmp_path, trained, compiled):
     assert command("tune", grid_file(TABLE_6), "--seeds", 2, "--out", tmp_path / "grid").code == 0
     runs = results.read(tmp_path / "grid").runs
-    assert (len(runs), len(compiled)) == (20, 3)
-    assert sum(steps) < 0.7 * sum(run.steps for run in runs)
+    assert len(runs) == 20
+    assert len(compiled) == {"tensorflow": 3, "jax": 6, "torch": 0}[keras.backend.backend()]
+    assert sum(fit.steps_taken for fit in trained) < 0.7 * sum(run.steps for run in runs)
     assert any(
         len(set(r.curves["learning_rate"])) > 1 for r in runs if "plateau" in str(r.settings)
     )
-    alone = runner.Runner(toy.noisy, 16, holdout=True)
+    task = ProblemTask(toy.noisy, 16, holdout=True)
     for run in runs[10:]:
-        expected = alone.run(run.settings, {}, run.seed)
+        expected = Executor(SearchFolder(tmp_path)).run(task, Trial(run.settings, run.seed)).run
         for name, curve in expected.curves.items():
             np.testing.assert_allclose(
                 run.curves[name], curve, rtol=1e-4, err_msg=str(run.settings)
@@ -125,21 +125,26 @@ def test_a_full_disk_loses_nothing(command, grid_file, tmp_path, monkeypatch):
     assert len(table(out)) == 3
 
 
-def test_a_long_run_resumes_from_its_checkpoint(command, grid_file, tmp_path, monkeypatch):
-    grid, evaluate, calls = grid_file(RATES.format(0.01)), runner.Runner.evaluate, []
-
-    def interrupted_in_third_epoch(self):
-        calls.append(self)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return evaluate(self)
-
-    monkeypatch.setattr(tune, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(runner.Runner, "evaluate", interrupted_in_third_epoch)
+@pytest.mark.every_backend
+def test_a_long_run_resumes_from_its_checkpoint(command, grid_file, tmp_path, trained, interrupt):
+    interrupt(3)
     for out in ("broken", "broken", "unbroken"):
-        command("tune", grid, "--epochs", 4, "--out", tmp_path / out)
-    assert len(calls) == 3 + 2 + 4
+        command("tune", grid_file(RATES.format(0.01)), "--epochs", 4, "--out", tmp_path / out)
+    assert [fit.steps_taken for fit in trained] == [24, 8, 32]
     assert table(tmp_path / "broken") == table(tmp_path / "unbroken")
+
+
+@pytest.mark.backend("torch")
+def test_a_change_outside_the_problems_file_is_seen(command, grid_file, tmp_path, toy, monkeypatch):
+    train = ("train", toy.noisy, "--optimizer", "sgd", "--epochs", 1, "--out", tmp_path / "one")
+    scores = []
+    for scale in ("1", "2", "1"):
+        monkeypatch.setenv("TOY_SCALE", scale)
+        command("tune", grid_file(RATES.format(0.01)), "--out", tmp_path)
+        scores += [row["validation"] for row in table(tmp_path)]
+        assert ("model or score has changed" in command(*train).err) == (scale == "2")
+    assert scores[0] == scores[2] != scores[1]
+    assert len(files(tmp_path)) == 2
 
 
 def test_a_dry_run_counts_and_writes_nothing(command, grid_file, tmp_path, monkeypatch):
@@ -168,7 +173,7 @@ def test_a_killed_workers_run_goes_to_another(
     out = tmp_path / "cluster"
     chief = spawn("-m", "tuning", *arguments, out, KERASTUNER_TUNER_ID="chief", **cluster)
     doomed = spawn(
-        "-m", "tuning", *arguments, out, KERASTUNER_TUNER_ID="a", TOY_DIES_AT=8, **cluster
+        "-m", "tuning", *arguments, out, KERASTUNER_TUNER_ID="a", TOY_DIES_AT=9, **cluster
     )
     command(*arguments, tmp_path / "alone")
     assert doomed.wait(300) == -signal.SIGKILL
@@ -197,6 +202,7 @@ def test_only_validation_selects():
         )
 
     runs = [run(0.1, 50, 99), run(0.3, None, None), run(1.0, 60, 10)]
-    (contest,) = winners.contests(results.Results("", runs, 3))
+    ((entry,),) = methods.contests(results.Results("", runs, 3)).values()
+    contest = entry.configurations
     assert [each.settings["learning_rate"] for each in contest] == [1.0, 0.1, 0.3]
     assert winners.edges(contest) == {"learning_rate": "highest"}

@@ -1,3 +1,5 @@
+"""`Tuner` as a drop-in for keras-tuner, and as the keeper of a folder."""
+
 import math
 import runpy
 import signal
@@ -5,266 +7,143 @@ from pathlib import Path
 
 import keras
 import keras_tuner
-import numpy as np
 import pytest
 
 import keras_demon
 import tuning
-from tuning import results
+from tests.tuning.support import FIT, HELD_OUT, X, Y, best_score, builder, network, runs_of
+from tuning import results, storage
 from tuning.errors import UsageError
-from tuning.loop import Loop
-from tuning.search import fitting
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras_tuner")
+on_each = pytest.mark.every_backend
+on_torch = pytest.mark.backend("torch")  # Which compiles nothing, so is the quickest.
 
 SCRIPT = Path(__file__).with_name("user_search.py")
-rng = np.random.default_rng(0)
-X = rng.normal(size=(80, 4)).astype("float32")
-Y = X[:, :1] - 2 * X[:, 1:2]
-# Unseeded on torch, dropout draws from a stream that `fit` and our loop seed differently.
-DROPOUT_SEED = 1 if keras.backend.backend() == "torch" else None
-FIT = {"epochs": 2, "batch_size": 16, "validation_split": 0.2, "verbose": 0}
 
 
-def network(optimizer, *middle):
-    model = keras.Sequential(
-        [keras.Input((4,)), keras.layers.Dense(4), *middle, keras.layers.Dense(1)]
-    )
-    model.compile(optimizer, "mse", metrics=["mae"])
-    return model
+def loss_of(model):
+    return model.evaluate(*HELD_OUT, verbose=0)[0]
 
 
-def builder(rates):
-    return lambda hp: network(
-        tuning.demon_space(hp, "demon-sgd", learning_rate=rates, momentum=0.5)
-    )
+@on_each
+def test_run_trial_may_change_the_arguments(make, trained):
+    class Batches(tuning.Tuner):
+        def run_trial(self, trial, *data, **fit):
+            fit["batch_size"] = trial.hyperparameters.Choice("batch", [8, 32])
+            return super().run_trial(trial, *data, **fit)
 
-
-@pytest.fixture
-def make(tmp_path):
-    return lambda build, **keywords: tuning.Tuner(
-        build, directory=tmp_path, project_name="p", **keywords
-    )
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The model that each run trained."""
-    models, fit = [], fitting.Fitter.fit
-
-    def spy(*arguments):
-        model, history = fit(*arguments)
-        models.append(model)
-        return model, history
-
-    monkeypatch.setattr(fitting.Fitter, "fit", spy)
-    return models
-
-
-def by_stock_fit(build, run, steps, *data, **fit):
-    hp = keras_tuner.HyperParameters()
-    hp.values = dict(run.settings)
-    keras.utils.set_random_seed(run.seed)
-    model = build(hp)
-    model.optimizer.total_steps = steps
-    return model.fit(*data, **fit).history
-
-
-@pytest.mark.every_backend
-def test_trials_share_programs_and_equal_plain_fits(make, trained):
-    def build(hp):
-        dropout = keras.layers.Dropout(hp.Choice("dropout", [0.1, 0.5]), seed=DROPOUT_SEED)
-        return network(tuning.demon_space(hp, learning_rate=[1e-3, 1e-2], momentum=0.9), dropout)
-
-    tuner = make(build, objective="val_mae", executions_per_trial=2)
-    tuner.search(X, Y, **FIT, shuffle=False)
-    runs = results.read(tuner.folder).runs
-    assert isinstance(tuner, keras_tuner.Tuner)
-    assert (len(runs), len(set(map(id, trained)))) == (8, 2)  # A program for each dropout rate.
-    for run in runs[3::4]:
-        expected = by_stock_fit(build, run, 8, X, Y, **FIT, shuffle=False)
-        for name, curve in expected.items():
-            np.testing.assert_allclose(run.curves[name], curve, rtol=1e-4)
-    assert runs[-1].optimizer["config"]["learning_rate"] == 1e-2
-    assert runs[-1].curves["momentum"] == pytest.approx([45 / 53, 9 / 17])  # Steps 3 and 7 of 8.
-    best = results.read(tuner.folder).configurations()[0]
-    assert tuner.oracle.get_best_trials()[0].score == pytest.approx(best.mean("validation"))
-    later = make(build, objective="val_mae", executions_per_trial=2)
-    assert later.get_best_hyperparameters()[0]["dropout"] == best.settings["dropout"]
-    _, error = later.get_best_models()[0].evaluate(X[64:], Y[64:], verbose=0)
-    assert error == pytest.approx(best.runs[0].validation, rel=1e-5)
-
-
-def test_the_last_epoch_is_scored_and_divergence_ends_only_its_trial(make, capsys):
-    def build(hp):
-        return network(keras.optimizers.SGD(hp.Choice("rate", [1e9, 1e8, 1e7, 1e6, 0.02, 0.001])))
-
-    spoil = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * (-1 if epoch else 1))
-    tuner = make(build)
-    tuner.search(X, Y, **FIT | {"verbose": 1}, callbacks=[spoil])
-    runs = results.read(tuner.folder).runs
-    assert [run.status for run in runs] == ["diverged"] * 4 + ["completed"] * 2
-    assert runs[4].validation == runs[4].curves["val_loss"][-1] > runs[4].curves["val_loss"][0]
-    assert len(tuner.get_best_hyperparameters(9)) == 2
-    assert capsys.readouterr().out.count("diverged") == 4
-
-
-def test_extending_reruns_nothing_and_changes_reuse_nothing(make, trained):
-    def search(build, y=Y, **changes):
-        trained.clear()
-        tuner = make(build)
-        tuner.search(X, y, **FIT | changes)
-        return tuner
-
-    assert search(builder([1e-4, 1e-2])).edges() == {"learning_rate": "highest"}
-    wider = search(builder([1e-5, 1e-4, 1e-2, 1e9]))
-    assert (len(trained), wider.edges()) == (2, {})
-    (best,) = wider.rerun_best(1, seeds=3)
-    assert (len(trained), [run.seed for run in best.runs]) == (4, [0, 1, 2])
-    assert wider.oracle.get_best_trials()[0].score == pytest.approx(best.mean("validation"))
-    assert (search(builder([1e-2])).get_best_hyperparameters()[0]["learning_rate"], trained) == (
-        1e-2,
-        [],
-    )
-
-    def other_model(hp):
-        optimizer = tuning.demon_space(hp, "demon-sgd", learning_rate=[1e-2], momentum=0.5)
-        return network(optimizer, keras.layers.ReLU())
-
-    for build, changes in (
-        (other_model, {}),
-        (builder([1e-2]), {"y": -Y}),
-        (builder([1e-2]), {"epochs": 3}),
-    ):
-        assert len(results.read(search(build, **changes).folder).runs) == len(trained) == 1
-
-
-def test_tf_data_of_unknown_length(make, trained):
-    import tensorflow as tf
-
-    def data():
-        return tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: y[0] < 99).batch(16)
-
-    build = builder([0.01, 1e9, 0.02])
     for _ in range(2):
-        tuner = make(build)
-        tuner.search(data(), epochs=2, validation_data=data(), verbose=0)
-    runs = results.read(tuner.folder).runs
-    assert (len(trained), len(set(map(id, trained))), runs[1].status) == (3, 1, "diverged")
-    expected = by_stock_fit(build, runs[2], 10, data(), epochs=2, validation_data=data(), verbose=0)
-    np.testing.assert_allclose(runs[2].curves["val_loss"], expected["val_loss"], rtol=1e-5)
+        tuner = make(builder([0.01]), kind=Batches, executions_per_trial=2)
+        tuner.search(X, Y, **FIT)
+    assert ([run.steps for run in runs_of(tuner)], len(trained)) == ([16, 16, 4, 4], 4)
+    assert [run.seed for run in tuner.rerun_best(1, seeds=3)[0].runs] == [0, 1, 2]
+    assert trained[-1].steps_taken == 16
 
 
-def test_a_hypermodel_with_its_own_fit(make):
-    class Own(keras_tuner.HyperModel):
-        def build(self, hp):
-            return network(keras_demon.DemonSGD(0.01))
+@on_torch
+def test_run_trial_may_return_its_own_score_of_the_tuners_histories(make):
+    class Gap(tuning.Tuner):
+        def run_trial(self, trial, *data, **fit):
+            (history,) = super().run_trial(trial, *data, **fit)
+            return 10 + history.history["val_loss"][-1]
 
-        def fit(self, hp, model, *data, **fit):
-            model.fit(*data, batch_size=hp.Choice("batch", [16, 32]), verbose=0, **fit)
-            return {"horizon": model.optimizer.total_steps}
-
-    tuner = make(Own(), objective=keras_tuner.Objective("horizon", "min"))
-    tuner.search(X, Y, epochs=2, verbose=0)
-    assert [trial.score for trial in tuner.oracle.get_best_trials(5)] == [6, 10]
-    assert tuner.get_best_models()[0].built
+    tuner = make(builder([0.01]), kind=Gap)
+    tuner.search(X, Y, **FIT)
+    assert best_score(tuner) == pytest.approx(10 + loss_of(tuner.get_best_models()[0]))
 
 
-def test_models_without_an_input_layer(make, trained):
+@on_each
+def test_run_trial_may_do_everything_itself(make, trained):
+    class Own(tuning.Tuner):
+        def run_trial(self, trial, x, y, **_):
+            model = self.hypermodel.build(trial.hyperparameters)
+            return model.fit(x, y, epochs=2, validation_data=HELD_OUT)
+
+    for _ in range(2):
+        tuner = make(builder([0.01]), kind=Own)
+        tuner.search(X, Y)
+    assert (len(trained), trained[0].model.optimizer.total_steps) == (1, 6)
+    assert best_score(tuner) == pytest.approx(loss_of(tuner.get_best_models()[0]))
+
+
+@on_each
+def test_any_function_can_be_tuned_and_resumes(make):
+    calls = []
+
+    class Parabola(tuning.Tuner):
+        def run_trial(self, trial, centre):
+            calls.append(a := trial.hyperparameters.Int("a", 0, 3))
+            if len(calls) == 3:
+                raise KeyboardInterrupt
+            return [(a - centre) ** 2, {"val_loss": 1.0}]
+
+    with pytest.raises(KeyboardInterrupt):
+        make(None, kind=Parabola).search(2)
+    make(None, kind=Parabola).search(2)
+    later = make(None, kind=Parabola)
+    assert (calls, later.get_best_hyperparameters()[0]["a"]) == ([0, 1, 2, 2, 3], 2)
+    assert best_score(later) == 0.5
+    with pytest.raises(UsageError, match="left no model"):
+        later.get_best_models()
+    with pytest.raises(ValueError, match="hypermodel=None"):
+        make(None)
+
+
+@on_each
+def test_optimizer_and_loss_replace_those_of_build(make):
     def build(hp):
-        model = keras.Sequential([keras.layers.Dense(3), keras.layers.Dense(1)])
-        model.compile(tuning.demon_space(hp, learning_rate=[1e-3, 1e-2], momentum=0.9), "mse")
-        return model
+        hp.Boolean("again")
+        return network("sgd", weighted_metrics=["mse"], steps_per_execution=2)
 
-    tuner = make(build)
+    tuner = make(build, "val_mae", optimizer=keras_demon.DemonAdam(0.003), loss="mae")
     tuner.search(X, Y, **FIT)
-    loss = tuner.get_best_models()[0].evaluate(X[64:], Y[64:], verbose=0)
-    assert loss == pytest.approx(tuner.oracle.get_best_trials()[0].score, rel=1e-5)
-    assert trained[0] is trained[1]
+    one, other = runs_of(tuner)
+    assert one.optimizer["class_name"] == "DemonAdam"
+    assert one.scores == other.scores
+    assert one.scores["val_loss"] == pytest.approx(one.scores["val_mae"])
+    assert "val_mse" in one.scores
 
 
-def test_a_base_made_outside_build_is_not_written_over(make, trained):
-    bases = [keras.layers.Dense(4, trainable=False, name="base") for _ in range(2)]
-    for base in bases:
-        base.build((None, 4))
-    before = [base.get_weights()[0] for base in bases]
-    make(lambda hp: network(keras_demon.DemonSGD(), bases[hp.Choice("base", [0, 1])])).search(
-        X, Y, **FIT
-    )
-    np.testing.assert_array_equal([base.get_weights()[0] for base in bases], before)
-    assert trained[0] is not trained[1]
+@on_each
+def test_tensorboard_gets_a_folder_for_each_run_and_hooks_are_called(make, tmp_path):
+    ended = []
+
+    class Hooked(tuning.Tuner):
+        def on_epoch_end(self, trial, model, epoch, logs=None):
+            ended.append((trial.trial_id, epoch, "val_loss" in logs))
+
+    board = keras.callbacks.TensorBoard(tmp_path / "logs")
+    make(builder([0.01, 0.02]), kind=Hooked).search(X, Y, **FIT, callbacks=[board])
+    folders = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("events.*")}
+    parts = ("", "/train", "/validation")  # The first holds the hyperparameters.
+    assert folders == {f"logs/000{i}/execution0{part}" for i in range(2) for part in parts}
+    assert ended == [(f"000{i}", epoch, True) for i in range(2) for epoch in range(2)]
 
 
-@pytest.mark.backend("tensorflow", "jax")
-def test_a_variable_outside_the_model_may_be_tuned(make):
+@on_each
+def test_skipped_models_do_not_end_a_search(make):
     def build(hp):
-        weight = keras.Variable(hp.Choice("weight", [1.0, 3.0]), trainable=False)
-        model = network("sgd")
-        model.compile(keras.optimizers.SGD(0.0), lambda y, out: weight * (y - out) ** 2)
-        return model
+        return network("sgd", keras.layers.Dense(hp.Choice("width", [2, 50, 60, 70, 3])))
 
-    tuner = make(build)
+    tuner = make(build, max_model_size=100)
     tuner.search(X, Y, **FIT)
-    low, high = (trial.score for trial in tuner.oracle.get_best_trials(2))
-    assert high == pytest.approx(3 * low)
+    assert [run.settings["width"] for run in runs_of(tuner)] == [2, 3]
+    with pytest.raises(RuntimeError, match="Oversized model"):
+        make(build, max_model_size=5, project_name="q").search(X, Y, **FIT)
 
 
-@pytest.mark.parametrize("source", ["keras", "tensorflow"])
-def test_random_numbers_from_outside_a_seed_generator_repeat(make, source):
-    import tensorflow as tf
-
-    def from_keras(hp):
-        noise = keras.layers.Lambda(lambda x: x + keras.random.normal((4,)), output_shape=(4,))
-        return network(keras_demon.DemonSGD(0.01 + 0 * hp.Int("copy", 0, 1)), noise)
-
-    def from_tensorflow(hp):
-        dense = keras.layers.Dense(
-            4, kernel_initializer=lambda shape, dtype: tf.random.normal(shape)
-        )
-        return network(keras_demon.DemonSGD(0.01 + 0 * hp.Int("copy", 0, 1)), dense)
-
-    tuner = make(from_keras if source == "keras" else from_tensorflow)
+@on_each
+def test_hyperband_over_a_small_space_gives_each_budget_a_complete_decay(make, trained):
+    tuner = make(builder([1e30, 1e-4, 1e-3, 1e-2]), max_epochs=9, factor=3)
     tuner.search(X, Y, **FIT)
-    one, other = results.read(tuner.folder).runs
-    assert one.curves == other.curves
+    ended = [(fit.epochs, fit.model.optimizer) for fit in trained if not fit.progress.diverged]
+    assert [epochs for epochs, _ in ended] == [1, 1, 1, 3, 3, 9]
+    assert all(int(x.iterations) == x.total_steps == 4 * epochs for epochs, x in ended)
+    assert tuner.get_best_hyperparameters()[0]["tuner/epochs"] == 9
 
 
-def test_programs_past_the_xla_ration_are_still_shared(make, trained, monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_XLA_UPDATES", 0)
-    make(builder([0.01, 0.02])).search(X, Y, **FIT)
-    assert trained[0] is trained[1]
-    assert (trained[1].optimizer.jit_compile, trained[1].optimizer.total_steps) == (False, 8)
-
-
-@pytest.mark.every_backend
-def test_keras_own_fit_shares_a_program_too(make, trained):
-    build, fit = builder([0.01, 0.03]), FIT | {"shuffle": False, "validation_freq": 1}
-    tuner = make(build)
-    tuner.search(X, Y, **fit)
-    second = results.read(tuner.folder).runs[1]
-    assert trained[0] is trained[1]
-    expected = by_stock_fit(build, second, 8, X, Y, **fit)["val_loss"]
-    np.testing.assert_allclose(second.curves["val_loss"], expected, rtol=1e-5)
-
-
-def test_hyperband_retrains_a_promoted_trial_with_a_complete_decay(make, monkeypatch):
-    ends, train = [], Loop.train
-
-    def spy(loop, epochs, *arguments, **keywords):
-        start = int(loop.model.optimizer.iterations)
-        yield from train(loop, epochs, *arguments, **keywords)
-        ends.append(
-            (epochs, start, int(loop.model.optimizer.iterations), loop.model.optimizer.total_steps)
-        )
-
-    monkeypatch.setattr(Loop, "train", spy)
-    oracle = keras_tuner.oracles.HyperbandOracle("val_loss", max_epochs=3, seed=1)
-    tuner = make(builder([1e9, 1e-4, 1e-3, 3e-3, 1e-2, 2e-2]), oracle=oracle)
-    tuner.search(X, Y, **FIT)
-    assert any("tuner/trial_id" in trial.hyperparameters.values for trial in oracle.trials.values())
-    assert {end for end in ends if end[2] == end[3]} == {(1, 0, 4, 4), (3, 0, 12, 12)}
-
-
+@on_torch
 @pytest.mark.parametrize("oracle", [None, "random", "bayesian"])
 def test_a_sampling_search_can_be_lengthened(make, trained, oracle):
     def build(hp):
@@ -274,9 +153,21 @@ def test_a_sampling_search_can_be_lengthened(make, trained, oracle):
         tuner = make(build, oracle=oracle, max_trials=count)
         tuner.search(X, Y, **FIT)
     assert len(tuner.oracle.trials) == 5
-    assert len(trained) == len(results.read(tuner.folder).runs) >= 4
+    assert len(trained) == len(runs_of(tuner)) >= 4
 
 
+@on_torch
+def test_an_oracle_may_come_first_and_shows_its_trials(tmp_path):
+    oracle = keras_tuner.oracles.GridSearchOracle(["val_loss", "val_mae"])
+    tuner = tuning.Tuner(oracle, builder([0.01, 0.02]), directory=tmp_path)
+    tuner.search(X, Y, **FIT)
+    assert [trial.score for trial in oracle.trials.values()] == [
+        pytest.approx(run.curves["val_loss"][-1] + run.curves["val_mae"][-1])
+        for run in runs_of(tuner)
+    ]
+
+
+@on_torch
 def test_mistakes_are_named(make):
     with pytest.raises(UsageError, match="needs validation_data"):
         make(builder([0.1])).search(X, Y)
@@ -286,15 +177,89 @@ def test_mistakes_are_named(make):
         make(builder([0.1])).search(X, Y, epoch=3)
     with pytest.raises(UsageError, match="one length"):
         make(builder([0.1])).search(X, Y[1:], **FIT)
+    with pytest.raises(UsageError, match="for the hyperband oracle"):
+        make(builder([0.1]), oracle="random", max_epochs=3)
     with pytest.raises(RuntimeError, match="3 trials in a row"):
         make(builder([0.1, 0.2, 0.3, 0.4])).search(X[:, :3], Y, **FIT)
+    assert "fit" not in vars(keras.Model)
+
+
+@on_each
+def test_overwrite_removes_only_what_a_tuner_wrote_and_no_running_search(make, tmp_path):
+    folder = tmp_path / "p"
+    own = {folder / name for name in ("data.csv", "runs/notes.json", "weights/mine.npz")}
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    make(builder([0.01]), overwrite=True).search(X, Y, **FIT)
+    with storage.locked(folder), pytest.raises(UsageError, match="Another process"):
+        make(builder([0.01]), overwrite=True)
+    assert len(runs_of(make(builder([0.01])))) == 1
+    assert make(builder([0.01]), overwrite=True).oracle.trials == {}
+    assert set(filter(Path.is_file, folder.rglob("[!.]*"))) == own
+    (folder / "trials.csv").write_text("mine")
+    with pytest.raises(UsageError, match="no Tuner wrote"):
+        make(builder([0.01]), overwrite=True).search(X, Y, **FIT)
+
+
+@on_each
+def test_searches_that_share_a_folder_keep_their_own_weights(make):
+    def other_model(hp):
+        model = builder([0.02])(hp)
+        model.layers[0].activation = keras.ops.tanh
+        return model
+
+    first, second, wider = make(builder([0.02])), make(builder([0.02])), make(builder([0.02, 0.03]))
+    first.search(X, Y, **FIT)
+    second.search(X, -Y, **FIT)
+    wider.search(X, Y, **FIT)
+    assert loss_of(first.get_best_models()[0]) == pytest.approx(best_score(first), rel=1e-5)
+    later = make(builder([0.02]))
+    later.reload()
+    assert best_score(later) == best_score(second) != best_score(first)
+    with pytest.raises(UsageError, match="another model"):
+        make(other_model).get_best_models()
+    with pytest.raises(UsageError, match="holds no search with this space"):
+        make(builder([0.5])).get_best_models()
+
+
+@on_each
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_searching_again_mends_lost_weights(make, harm):
+    tuner = make(builder([0.02]))
+    tuner.search(X, Y, **FIT)
+    harm(*tuner.folder.glob("weights/*"))
+    with pytest.raises(UsageError, match="Run the search again"):
+        tuner.get_best_models()
+    tuner.search(X, Y, **FIT)
+    assert loss_of(tuner.get_best_models()[0]) == pytest.approx(best_score(tuner), rel=1e-5)
+
+
+@on_each
+def test_rerun_best_outlives_the_process_until_a_new_trial_comes(make, trained):
+    def build(hp):
+        return network(keras_demon.DemonSGD(hp.Float("rate", 0.01, 0.02)))
+
+    tuner = make(build, max_trials=2)
+    tuner.search(X, Y, **FIT)
+    (best,) = tuner.rerun_best(1, seeds=3)
+    assert (len(trained), [run.seed for run in best.runs]) == (4, [0, 1, 2])
+    later = make(build, max_trials=2)
+    assert best_score(later) == best_score(tuner) == best.mean("validation")
+    later.search(X, Y, **FIT)
+    assert (best_score(later), len(runs_of(later)), len(trained)) == (best_score(tuner), 4, 4)
+    make(build, max_trials=3).search(X, Y, **FIT)
+    assert best_score(make(build)) == min(run.validation for run in runs_of(tuner))
 
 
 def files(folder):
     return {path.name: path.stat().st_mtime_ns for path in folder.glob("search/runs/*.json")}
 
 
-def test_a_killed_search_resumes_as_chief_and_worker(spawn, free_port, tmp_path, monkeypatch):
+@on_torch
+def test_a_killed_search_resumes_as_chief_and_worker(
+    spawn, free_port, tmp_path, monkeypatch, trained
+):
     assert spawn(SCRIPT, tmp_path, DIES_AT=3).wait(300) == -signal.SIGKILL
     before = files(tmp_path)
     with (tmp_path / "search" / "oracle.jsonl").open("a") as journal:
@@ -312,8 +277,7 @@ def test_a_killed_search_resumes_as_chief_and_worker(spawn, free_port, tmp_path,
     assert before.items() < files(tmp_path).items()
     tuner = script["search"](tmp_path)
     runs = results.read(tuner.folder).runs
-    assert tuner.ended == 0
-    assert len(files(tmp_path)) == 6
+    assert (len(trained), len(files(tmp_path))) == (3, 6)
     assert {(run.settings.get("rate"), run.settings["learning_rate"]) for run in runs} == {
         (rate, learning_rate) for rate in (None, 0.1, 0.4) for learning_rate in (0.01, 0.1)
     }

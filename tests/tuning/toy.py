@@ -23,6 +23,7 @@ def network(dropout):
 
         hidden = keras.layers.Dense(8, "tanh", kernel_regularizer=keras.regularizers.L2(1e-3))
         layers = [hidden, keras.layers.Dropout(dropout), keras.layers.Dense(1)]
+        layers += [keras.layers.Rescaling(float(x)) for x in os.environ.get("TOY_SCALE", "")]
         return keras.Sequential([keras.Input((6,)), *layers])
 
     return build
@@ -52,3 +53,26 @@ noisy = model_zoo.Problem(
     score=score,
 )
 plain = replace(noisy, name="plain", model=network(0.0))
+
+
+def with_own_step(splits, batch_size):
+    """Its step ignores sample weights, and goes half as far as Keras's."""
+    import keras
+    import tensorflow as tf
+
+    class Halved(keras.Sequential):
+        def train_step(self, data):
+            x, y = data
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(x, y, self(x, training=True))
+            weights = self.trainable_weights
+            self.optimizer.apply([g / 2 for g in tape.gradient(loss, weights)], weights)
+            replicas = tf.distribute.get_strategy().num_replicas_in_sync
+            self.metrics[0].update_state(loss * replicas, sample_weight=tf.shape(x)[0])
+            return self.get_metrics_result()
+
+    return Halved([keras.Input((6,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
+
+
+own_step = replace(noisy, name="own step", model=with_own_step)
+compiled = replace(plain, name="compiled", jit_on_cpu=True)

@@ -31,8 +31,8 @@ DataDir = Annotated[
 ]
 
 
-@app.command()
-def demo(
+@app.command("demo")
+def run_demo(
     out: Annotated[Path, Option(file_okay=False, help="The folder to write.")] = Path("demo"),
 ) -> None:
     """Run a short example from start to finish."""
@@ -49,8 +49,8 @@ def problems(as_json: Json = False) -> None:
     _list(rows, as_json, keys[:-1])
 
 
-@app.command()
-def train(
+@app.command("train")
+def run_train(
     problem: Annotated[str, Argument(help="A name from `problems`, or your own as file.py:name.")],
     optimizer: Annotated[str, Option(help="demon-sgd, demon-adam, sgdm, adam, ...")],
     out: Annotated[Path, Option(file_okay=False, help="The run's folder.")],
@@ -121,8 +121,8 @@ def grids(as_json: Json = False) -> None:
     _list(rows, as_json, ("name", "configurations", "seeds", "description"))
 
 
-@app.command()
-def tune(
+@app.command("tune")
+def run_tune(
     grid: Annotated[
         str, Argument(metavar="GRID|FILE.toml", help="A name from `grids`, or a file.")
     ],

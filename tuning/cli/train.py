@@ -1,21 +1,23 @@
 """`keras-demon train`: one run, in a folder of its own."""
 
 import contextlib
-import dataclasses
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuning import display, results, settings, storage
+from tuning.engine.folders import RunFolder
+from tuning.engine.trial import Trial
 from tuning.errors import UsageError
 from tuning.loop import devices
 from tuning.settings import Settings, problems
 
 if TYPE_CHECKING:
-    from tuning.engine.problem_task import Runner
-    from tuning.loop import History
+    from tuning.engine.history import Progress
+    from tuning.engine.problem_task import ProblemTask
 
-CHECKPOINT, MODEL, WEIGHTS = "checkpoint.npz", "model.keras", "model.weights.h5"
+CHECKPOINT, MODEL, WEIGHTS = RunFolder.CHECKPOINT, "model.keras", "model.weights.h5"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +43,13 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
     except (ValueError, TypeError) as error:
         raise UsageError(f"--final: {error}") from error
 
-    from tuning.engine.problem_task import Checkpoint, Runner
+    from tuning.engine.executor import Executor
+    from tuning.engine.problem_task import ProblemTask
     from tuning.settings import optimizers
 
     used = devices.open_devices(options.devices)
     defaults = _library_defaults(optimizers.make(chosen, total_steps=1), chosen)
-    runner = Runner(
+    task = ProblemTask(
         chosen["problem"],
         chosen["batch_size"],
         data_dir=options.data_dir,
@@ -54,32 +57,38 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
         limit=options.limit,
         devices=used,
     )
-    request["data"] = runner.inputs
+    request["data"] = task.inputs
     sources |= dict.fromkeys(defaults, "the library's default")
     with storage.locked(out) if writes else contextlib.nullcontext():
-        _check_folder(out, request)
+        seen = _check_folder(out, request)
+        if task.variant_among(seen):
+            raise UsageError(
+                f"{out} holds another run (the problem's model or score has changed). "
+                "Choose another --out."
+            )
         if (out / results.RESULT).exists():
             run = results.read_run(out / results.RESULT)
             display.say(f"{out} already holds this run: {display.outcome(run)}.")
             return run
         if writes:
             storage.remove_partial_files(out)
-            results.write_document(out / results.REQUEST, {"request": request})
-        _announce(chosen | defaults, sources, runner, used, resuming=(out / CHECKPOINT).exists())
-        checkpoint = Checkpoint(out / CHECKPOINT, seconds=0 if writes else float("inf"))
+            results.write_document(out / results.REQUEST, {"request": request, "problems": seen})
+            task.finish = functools.partial(_finish, task, out, chosen, options.final)
+        _announce(chosen | defaults, sources, task, used, resuming=(out / CHECKPOINT).exists())
+        executor = Executor(RunFolder(out, writes))
         with display.progress() as bar:
-            task = bar.add_task("training", total=chosen["epochs"] * runner.steps_per_epoch)
+            steps = bar.add_task("training", total=chosen["epochs"] * task.steps_per_epoch)
 
-            def watch(history: "History") -> None:
-                bar.update(task, completed=history.step)
-                epoch, step = divmod(history.step, runner.steps_per_epoch)
-                if step == 0 and not history.diverged:
-                    last: dict[str, float | None] = {k: v[-1] for k, v in history.curves.items()}
-                    display.say(f"epoch {epoch}/{chosen['epochs']}: {display.scores(last)}")
+            def watch(progress: "Progress") -> None:
+                bar.update(steps, completed=progress.step)
+                if progress.step % task.steps_per_epoch == 0 and not progress.diverged:
+                    figures = display.scores(dict(progress.last))
+                    display.say(f"epoch {progress.epochs}/{chosen['epochs']}: {figures}")
 
-            run = runner.run(chosen, sources, options.seed, checkpoint=checkpoint, watch=watch)
-        if writes:
-            run = _finish(run, runner, out, options.final)
+            executor.watch = watch
+            stored = executor.run(task, Trial(chosen, options.seed, sources=sources))
+    assert stored is not None
+    run = stored.run
     if run.status == results.DIVERGED:
         display.say(f"The run {display.outcome(run)}, and was stopped. Try a lower learning rate.")
     else:
@@ -89,9 +98,11 @@ def train(given: Settings, out: Path, options: Options) -> results.Run:
     return run
 
 
-def _check_folder(out: Path, request: dict[str, Any]) -> None:
+def _check_folder(out: Path, request: dict[str, Any]) -> dict[str, str]:
+    """Returns what the folder has seen of a user's problem."""
     if (out / results.REQUEST).exists():
-        earlier = results.read_document(out / results.REQUEST)["request"]
+        document = results.read_document(out / results.REQUEST)
+        earlier = document["request"]
         keys = [key for key in earlier | request if key != "data" or key in request]
         changes = [
             f"{key} was {results.show(earlier.get(key)) or 'unset'}, "
@@ -103,18 +114,18 @@ def _check_folder(out: Path, request: dict[str, Any]) -> None:
             raise UsageError(
                 f"{out} holds another run ({'; '.join(changes)}). Choose another --out."
             )
-        return
+        return dict(document.get("problems", {}))
     for name in (results.RESULT, results.SEARCH, CHECKPOINT, MODEL, WEIGHTS):
         if (out / name).exists():
             raise UsageError(f"{out} already has a {name} from other work. Choose another --out.")
+    return {}
 
 
 def _library_defaults(optimizer: Any, chosen: Settings) -> dict[str, Any]:
     """The optimizer's keys that neither the user nor a paper set."""
-    from tuning.settings import optimizers
+    from tuning.engine.history import rate_and_momentum
 
-    config = optimizer.get_config()
-    first = optimizers.rate_and_momentum(optimizer, optimizer.preview(1), 0)
+    config, first = optimizer.get_config(), rate_and_momentum(optimizer)
     defaults = {}
     for key in ("learning_rate", *settings.OPTIMIZERS[chosen["optimizer"]]):
         value = config.get(key.replace("momentum", str(optimizer.momentum_name)))
@@ -127,25 +138,22 @@ def _library_defaults(optimizer: Any, chosen: Settings) -> dict[str, Any]:
 def _announce(
     shown: Settings,
     sources: dict[str, str],
-    runner: "Runner",
+    task: "ProblemTask",
     used: devices.Devices,
     resuming: bool,
 ) -> None:
     display.table(("setting", "value", "from"), [(k, v, sources[k]) for k, v in shown.items()])
-    if shown.get("schedule", {}).get("name") == "plateau" and runner.splits.validation is None:
+    if shown.get("schedule", {}).get("name") == "plateau" and task.splits.validation is None:
         display.say("With no validation split, the decay follows the training loss; see --holdout.")
     verb = "Resuming from the checkpoint" if resuming else "Training"
-    display.say(f"{verb} on {used.description}, {runner.steps_per_epoch} steps an epoch.")
+    display.say(f"{verb} on {used.description}, {task.steps_per_epoch} steps an epoch.")
 
 
-def _finish(run: results.Run, runner: "Runner", out: Path, final: dict[str, Any]) -> results.Run:
-    """result.json comes last: until it is there, the same command carries on."""
-    if run.status == results.COMPLETED:
-        own = ":" in run.settings["problem"]  # A user's layers may not be serializable.
-        with storage.replacing(out / (WEIGHTS if own else MODEL)) as partial:
-            (runner.model.save_weights if own else runner.model.save)(partial)
-        figures = runner.problem.finish(runner.model, runner.splits, out, **final)
-        run = dataclasses.replace(run, final=figures)
-    results.write_run(out / results.RESULT, run)
-    (out / CHECKPOINT).unlink(missing_ok=True)
-    return run
+def _finish(
+    task: "ProblemTask", out: Path, chosen: Settings, final: dict[str, Any], model: Any
+) -> dict[str, float]:
+    """result.json comes after this: until it is there, the same command carries on."""
+    own = ":" in chosen["problem"]  # A user's layers may not be serializable.
+    with storage.replacing(out / (WEIGHTS if own else MODEL)) as partial:
+        (model.save_weights if own else model.save)(partial)
+    return task.problem.finish(model, task.splits, out, **final)

@@ -1,109 +1,85 @@
-"""Train shared beginnings once.
+"""Train shared prefixes once.
 
-Runs with the same rule, rate, momentum and seed are identical until one of their decays starts,
-whatever their budgets. The first to get there leaves a snapshot for the others.
+Runs that start alike stay so until their hyperparameters part, whatever their budgets. The first
+to get to such a step leaves a snapshot for the others.
 """
 
-import functools
-import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
 
-from tuning import storage
-from tuning.settings import Settings
+import numpy as np
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from tuning.loop import Snapshot
+    from tuning.engine.snapshots import Snapshot
 
 MAX_BYTES = 2 << 30
-MAX_GROUP = 64  # Each run is compared with each of its group.
-_DECAY_KEYS = ("epochs", "schedule", "momentum_schedule", "delay", "final_momentum")
+MAX_SNAPSHOTS = 64
+
+Later: TypeAlias = "Sequence[Course] | None"
 
 
-def groups(configurations: Sequence[Settings]) -> list[list[Settings]]:
-    """The configurations, put together where they differ only in how they decay."""
-    families: dict[str, list[Settings]] = {}
-    for settings in configurations:
-        rest = {key: value for key, value in settings.items() if key not in _DECAY_KEYS}
-        if rest["optimizer"] == "demon-sgd" and "momentum" in rest:
-            rest["optimizer"] = "sgdm"
-        families.setdefault(storage.digest(rest), []).append(settings)
-    return [
-        family[start : start + MAX_GROUP]
-        for family in families.values()
-        for start in range(0, len(family), MAX_GROUP)
-    ]
+@dataclass(frozen=True, eq=False)
+class Course:
+    """Runs of one `family` differ only in `values`: each hyperparameter's, for as many steps as
+    can be foreseen."""
 
+    family: str
+    values: dict[str, np.ndarray]
 
-class Beginnings:
-    """The snapshots that wait for their runs, for one problem and batch size."""
+    def __len__(self) -> int:
+        return len(self.values["learning_rate"])
 
-    def __init__(self, steps_per_epoch: int) -> None:
-        self._steps_per_epoch = steps_per_epoch
-        self._waiting: dict[tuple[str, int], Snapshot] = {}
-
-    def shared_steps(self, one: Settings, other: Settings) -> int:
-        """For how many steps two runs of one group are the same."""
-        import numpy as np
-
-        shared = min(self._predictable_steps(one), self._predictable_steps(other))
-        mine, theirs = self.preview(one), self.preview(other)
-        if mine.keys() != theirs.keys():
+    def shared_steps(self, other: "Course") -> int:
+        if self.family != other.family or self.values.keys() != other.values.keys():
             return 0
-        for name in mine:
-            shared = np.nonzero(mine[name][:shared] != theirs[name][:shared])[0].min(initial=shared)
-        return int(shared)
+        shared = min(len(self), len(other))
+        for name, mine in self.values.items():
+            differ = np.nonzero(mine[:shared] != other.values[name][:shared])[0]
+            shared = int(differ.min(initial=shared))
+        return shared
 
-    def steps_to_train(self, group: Sequence[Settings]) -> int:
-        """What a whole group costs with one seed."""
-        return sum(
-            settings["epochs"] * self._steps_per_epoch
-            - max((self.shared_steps(settings, earlier) for earlier in group[:index]), default=0)
-            for index, settings in enumerate(group)
-        )
+    def likely_forks(self) -> set[int]:
+        """With no knowledge of later runs: where its decay starts, and the quarters before."""
+        held = {name: np.broadcast_to(x[0], x.shape) for name, x in self.values.items()}
+        steady = self.shared_steps(Course(self.family, held))
+        if not 1 < steady < len(self):
+            return set()
+        return {steady, *(step for i in (1, 2, 3) if (step := i * len(self) // 4) < steady)}
 
-    def preview(self, settings: Settings) -> "dict[str, np.ndarray]":
-        return _preview(json.dumps(settings), settings["epochs"] * self._steps_per_epoch)
 
-    def take(self, settings: Settings, seed: int, later: Sequence[Settings]) -> "Snapshot | None":
-        """The furthest snapshot for a run. Only those for its `later` group mates are kept."""
-        snapshot = self._waiting.get((storage.digest(settings), seed))
-        wanted = {(storage.digest(each), seed) for each in later}
-        self._waiting = {key: each for key, each in self._waiting.items() if key in wanted}
-        return snapshot
+class Prefixes:
+    """The snapshots that wait for their runs."""
 
-    def forks(
-        self, settings: Settings, seed: int, later: Sequence[Settings]
-    ) -> dict[int, list[Settings]]:
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Course, Snapshot]] = []
+
+    def furthest(self, course: Course) -> "Snapshot | None":
+        usable = (x for own, x in self._waiting if own.shared_steps(course) >= x.progress.step)
+        return max(usable, key=lambda snapshot: snapshot.progress.step, default=None)
+
+    def forks(self, course: Course, later: Later) -> set[int]:
         """The steps at which this run can leave later ones a better start than they have."""
-        forks: dict[int, list[Settings]] = {}
-        for other in later:
-            waiting = self._waiting.get((storage.digest(other), seed))
-            step = self.shared_steps(settings, other)
-            if step > (waiting.history.step if waiting else 0):
-                forks.setdefault(step, []).append(other)
-        return forks
+        if later is None:
+            return course.likely_forks()
+        wanted = [self.furthest(other) for other in later]
+        self._waiting = [each for each in self._waiting if any(each[1] is x for x in wanted)]
+        steps = zip(map(course.shared_steps, later), wanted, strict=True)
+        return {step for step, have in steps if step > (have.progress.step if have else 0)}
 
-    def leave(self, snapshot: "Snapshot", seed: int, heirs: Sequence[Settings]) -> None:
-        held = {id(each): each.bytes for each in self._waiting.values()}
-        if sum(held.values()) + snapshot.bytes <= MAX_BYTES:
-            self._waiting.update({(storage.digest(heir), seed): snapshot for heir in heirs})
+    def leave(self, course: Course, snapshot: "Snapshot") -> None:
+        self._waiting.append((course, snapshot))
+        while len(self._waiting) > MAX_SNAPSHOTS or self._bytes > MAX_BYTES:
+            del self._waiting[0]
 
-    def _predictable_steps(self, settings: Settings) -> int:
-        from tuning.settings import optimizers
-
-        plateau = optimizers.plateau(settings)
-        # The first epoch sets the best score, and only then can patience run out.
-        epochs = (
-            settings["epochs"] if plateau is None else min(settings["epochs"], plateau.patience + 1)
-        )
-        return int(epochs * self._steps_per_epoch)
+    @property
+    def _bytes(self) -> int:
+        return sum(snapshot.bytes for _, snapshot in self._waiting)
 
 
-@functools.lru_cache(maxsize=MAX_GROUP)
-def _preview(settings: str, total_steps: int) -> "dict[str, np.ndarray]":
-    from tuning.settings import optimizers
-
-    return dict(optimizers.make(json.loads(settings), total_steps).preview(total_steps))
+def steps_saved(courses: Sequence[Course]) -> int:
+    """By training these runs one after another."""
+    return sum(
+        max(map(course.shared_steps, courses[:place]), default=0)
+        for place, course in enumerate(courses)
+    )

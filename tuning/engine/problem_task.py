@@ -1,37 +1,44 @@
-"""Settings and a seed in, a `Run` out: what `train` does once and `tune` many times."""
+"""The task of training a zoo problem with settings: what `train`, `tune` and `reproduce` plan."""
 
+import functools
+import json
 import math
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+import keras_demon
 from model_zoo.splits import rows, size
-from tuning import results, storage
-from tuning.engine.prefixes import Beginnings
-from tuning.loop import History, Loop, Snapshot, to_device
+from tuning import storage
+from tuning.engine import evidence
+from tuning.engine.fit import Fit
+from tuning.engine.history import History, digest_weights
+from tuning.engine.prefixes import Course
+from tuning.engine.trial import Outcome, Trial
+from tuning.loop import randomness
 from tuning.loop.devices import Devices, environment
+from tuning.loop.epochs import Loop, backend_steps
+from tuning.loop.feeds import Arrays
 from tuning.loop.programs import Programs
-from tuning.settings import Settings, optimizers, problems
+from tuning.settings import Settings, families, optimizers, problems
 
 # The "train" curve is the metric on about this many training examples.
 TRAIN_SAMPLE = 1000
+# Processes in a cluster must all stop at the same steps.
+_DISTRIBUTED_BURST = 50
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A run resumes from `path`, and saves there after an epoch once `seconds` have passed."""
+class ProblemTask:
+    """One problem's data at one batch size.
 
-    path: Path
-    seconds: float = 0.0
-
-
-class Runner:
-    """One problem's data at one batch size, and the programs compiled for it."""
+    Attributes:
+        inputs: A digest of the data, and of the file that defines a user's problem.
+        variant: What else tells a user's problem from the one that a folder first saw.
+        finish: Gets a completed run's model, and returns more figures.
+    """
 
     def __init__(
         self,
@@ -44,122 +51,106 @@ class Runner:
         devices: Devices | None = None,
     ) -> None:
         self.problem = problems.get(reference)
+        self.metric, self.maximize = self.problem.metric, self.problem.maximize
         self.splits = self.problem.load(
             data_dir, holdout=holdout, limit=limit, batch_size=batch_size
         )
         self.steps_per_epoch = math.ceil(size(self.splits.train) / batch_size)
-        self.beginnings = Beginnings(self.steps_per_epoch)
         self._batch_size, self._holdout, self._limit = batch_size, holdout, limit
-        self._devices = devices or Devices()
+        self._is_users, self._devices = ":" in reference, devices or Devices()
         named = {"validation": self.splits.validation, "test": self.splits.test}
         held_out = {name: split for name, split in named.items() if split is not None}
         self._scored = {"train": self._train_sample(), **held_out}
         data = storage.digest_arrays([self.splits.train, held_out])
         self.inputs = storage.digest([data, limit, problems.source_digest(reference)])
-        self._data = None
-        self._programs: Programs[Loop] = Programs()
-        self._initial: dict[int, Snapshot] = {}
-        self.model: keras.Model = None  # As the last run left it.
+        self.variant = ""
+        self.finish: Callable[[keras.Model], dict[str, float]] = lambda model: {}
+        self.programs = Programs()
 
-    def run(
-        self,
-        settings: Settings,
-        sources: dict[str, str],
-        seed: int,
-        *,
-        checkpoint: Checkpoint | None = None,
-        later: Sequence[Settings] = (),
-        watch: Callable[[History], None] = lambda history: None,
-    ) -> results.Run:
-        """Train. `later` are runs of the same group still to come, which may share a beginning."""
+    def settings(self, trial: Trial) -> Settings:
+        return trial.settings
+
+    def key(self, trial: Trial, _: object = None) -> str:
+        return families.run_key(trial.settings, trial.seed, self.inputs + self.variant)
+
+    def variant_among(self, seen: dict[str, str]) -> str:
+        """Empty if a user's problem behaves as it did when first `seen`, which this notes.
+
+        Its model and score may come from other modules, or from files of weights.
+        """
+        if not self._is_users:
+            return ""
+        loop = self.loop(keras.optimizers.SGD(), seed=0, devices=Devices())
+        score = self.problem.evaluate(loop.model, self._scored["train"])
+        trace = evidence.trace(loop, True, loop.train.sample())
+        behaviour = storage.digest([digest_weights(loop.model), trace.digest, f"{score:.4g}"])
+        where = [environment()[name] for name in ("backend", "keras", "accelerators")]
+        first = seen.setdefault(storage.digest([self.problem.name, self.inputs, where]), behaviour)
+        return "" if behaviour == first else behaviour
+
+    def perform(self, trial: Trial, train: Callable[[Fit], History]) -> Outcome:
+        settings = trial.settings
         total_steps = settings["epochs"] * self.steps_per_epoch
-        optimizer = optimizers.make(settings, total_steps)
-        description = optimizers.describe(optimizer)
-        loop = self.start(settings, optimizer, seed)
+        loop = self.loop(optimizers.make(settings, total_steps), trial.seed)
+        plateau = [each] if (each := self._plateau(settings)) else []
         model = loop.model
-        tuned = model.optimizer if _is_ours(model) else optimizer
-        plateau = self._plateau(settings)
-        callbacks = [
-            keras.callbacks.LambdaCallback(
-                on_epoch_begin=lambda *_: self.problem.start_epoch(model)
-            ),
-            *([plateau] if plateau else []),
-        ]
-        history = History()
-        beginning = self.beginnings.take(settings, seed, later)
-        if checkpoint and checkpoint.path.exists():
-            history = Snapshot.load(checkpoint.path).restore(_all_state(model))
-        elif beginning and beginning.fits(_shared_state(model)):  # Momentum 0 has no slot.
-            history = beginning.restore(_shared_state(model))
-            if plateau:
-                _replay(plateau, model, history)
-        forks = self.beginnings.forks(settings, seed, later) if _is_ours(model) else {}
-
-        def measure() -> dict[str, float]:
-            preview = self.beginnings.preview(settings)
-            used = optimizers.rate_and_momentum(optimizer, preview, history.step - 1)
-            if plateau:
-                used["learning_rate"] = tuned.current_values()["learning_rate"]
-            return self.evaluate() | used
-
-        saved = time.monotonic()
-        for _ in loop.train(
-            settings["epochs"],
-            seed,
-            history=history,
-            measure=measure,
+        measure = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: self.problem.start_epoch(model),
+            on_epoch_end=lambda _, logs: logs.update(self.evaluate(model, logs["loss"])),
+        )
+        # A skipped step of the loss scaler would put the schedules out of step.
+        shares = not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        fit = Fit(
+            loop=loop,
+            epochs=settings["epochs"],
+            callbacks=[measure, *plateau],
+            course=self.course(settings, trial.seed) if shares else None,
+            later=[self.course(each, trial.seed) for each in trial.later],
+            followers=plateau,
             vital=self._scored,
-            callbacks=callbacks,
-            pauses=forks,
-        ):
-            if not history.diverged:
-                if history.step in forks:
-                    snapshot = Snapshot.take(_shared_state(model), history)
-                    self.beginnings.leave(snapshot, seed, forks[history.step])
-                epoch_ended = history.step % self.steps_per_epoch == 0
-                if checkpoint and epoch_ended and time.monotonic() - saved >= checkpoint.seconds:
-                    Snapshot.take(_all_state(model), history).save(checkpoint.path)
-                    saved = time.monotonic()
-            watch(history)
-        return self._record(settings, sources, seed, history, description)
-
-    def start(self, settings: Settings, optimizer: Any, seed: int) -> Loop:
-        """A loop whose model and optimizer are at step 0, compiled only if none like it is."""
-        loop = self._programs.get(optimizer.signature())
-        if loop is None:
-            loop = self._compile(settings, optimizer, seed)
-            if _is_ours(loop.model):
-                self._initial = {seed: Snapshot.take(loop.model.variables)}
-                self._programs.add(optimizer.signature(), loop, loop.model)
-        else:
-            if seed not in self._initial:
-                self._initial = {seed: Snapshot.take(self._build("sgd", seed).variables)}
-            self._initial[seed].restore(loop.model.variables)
-            loop.model.optimizer.reset()
-            loop.model.optimizer.take_hyperparameters(optimizer)
-        self.model = loop.model
-        return loop
-
-    def evaluate(self) -> dict[str, float]:
-        return {
-            name: self.problem.evaluate(self.model, split) for name, split in self._scored.items()
+        )
+        scores = train(fit).scores
+        details = {
+            "limit": self._limit,
+            "holdout": self._holdout,
+            "shortened": settings["epochs"] not in self.problem.epochs,
+            "inputs": self.inputs + self.variant,
+            "final": self.finish(model) if scores else {},
+            "environment": environment() | {"devices": self._devices.count},
         }
+        return Outcome(
+            validation=scores.get("validation"), test=scores.get("test"), details=details
+        )
 
-    def _compile(self, settings: Settings, optimizer: Any, seed: int) -> Loop:
-        def mirror() -> keras.Model:
-            return self._build(optimizers.make(settings, optimizer.total_steps), seed)
+    def loop(self, optimizer: Any, seed: int, devices: Devices | None = None) -> Loop:
+        config = optimizer.get_config()
 
-        if self._data is None:
-            self._data = to_device(self.splits.train)
-        steps = self._devices.steps and self._devices.steps(mirror)
-        model = self._build(optimizer, seed)
-        return Loop(model, self._data, self._batch_size, shuffle=self.problem.shuffle, steps=steps)
+        def build(optimizer: Any) -> keras.Model:
+            randomness.set_seed(seed)
+            model = self.problem.build(optimizer, self.splits, batch_size=self._batch_size)
+            self.programs.note_garbage(model)
+            return model
 
-    def _build(self, optimizer: Any, seed: int) -> keras.Model:
-        keras.utils.set_random_seed(seed)
-        model = self.problem.build(optimizer, self.splits, batch_size=self._batch_size)
-        self._programs.note_garbage(model)
-        return model
+        several = (devices or self._devices).steps
+        steps = several and several(lambda: build(type(optimizer).from_config(config)))
+        return Loop(
+            build(optimizer),
+            Arrays(self.splits.train, self._batch_size, self.problem.shuffle),
+            kept=self.programs,
+            make_steps=steps or backend_steps,
+            burst=_DISTRIBUTED_BURST if several else None,
+        )
+
+    def evaluate(self, model: keras.Model, loss: float = 0.0) -> dict[str, float]:
+        if not math.isfinite(loss):
+            return dict.fromkeys(self._scored, math.nan)
+        with keras_demon.evaluating(model):
+            return {name: self.problem.evaluate(model, x) for name, x in self._scored.items()}
+
+    def course(self, settings: Settings, seed: int) -> Course:
+        values = _foreseeable_values(json.dumps(settings), self.steps_per_epoch)
+        family = [families.family_of(settings), seed, self.inputs, self.variant]
+        return Course(storage.digest(family), values)
 
     def _plateau(self, settings: Settings) -> Any:
         # Never the test score: without a validation split, it is the training loss.
@@ -174,58 +165,12 @@ class Runner:
             return rows(train, np.sort(spread))
         return rows(train, slice(math.ceil(TRAIN_SAMPLE / self._batch_size) * self._batch_size))
 
-    def _record(
-        self,
-        settings: Settings,
-        sources: dict[str, str],
-        seed: int,
-        history: History,
-        optimizer: dict[str, Any],
-    ) -> results.Run:
-        last = (
-            {} if history.diverged else {name: curve[-1] for name, curve in history.curves.items()}
-        )
-        return results.Run(
-            status=results.DIVERGED if history.diverged else results.COMPLETED,
-            validation=last.get("validation"),
-            test=last.get("test"),
-            metric=self.problem.metric,
-            maximize=self.problem.maximize,
-            settings=settings,
-            seed=seed,
-            curves={name: list(curve) for name, curve in history.curves.items()},
-            steps=history.step,
-            steps_per_epoch=self.steps_per_epoch,
-            seconds=round(history.seconds, 3),
-            limit=self._limit,
-            holdout=self._holdout,
-            shortened=settings["epochs"] not in self.problem.epochs,
-            sources=sources,
-            optimizer=optimizer,
-            inputs=self.inputs,
-            environment=environment() | {"devices": self._devices.count},
-        )
 
-
-def _is_ours(model: keras.Model) -> bool:
-    """False where `compile` wrapped the optimizer to scale the loss; such runs share nothing."""
-    return not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-
-
-def _all_state(model: keras.Model) -> list[keras.Variable]:
-    return [*model.variables, *model.optimizer.variables]
-
-
-def _shared_state(model: keras.Model) -> list[keras.Variable]:
-    """All but the hyperparameters. A run may fork within an epoch, so the metrics count too."""
-    return [*model.variables, *model.metrics_variables, *model.optimizer.state_variables]
-
-
-def _replay(callback: keras.callbacks.Callback, model: keras.Model, history: History) -> None:
-    """Show a callback the epochs that another run trained for this one."""
-    callback.set_model(model)
-    callback.on_train_begin()
-    callback.on_epoch_begin(0)
-    for epoch, values in enumerate(zip(*history.curves.values(), strict=True)):
-        callback.on_epoch_end(epoch, dict(zip(history.curves, values, strict=True)))
-        callback.on_epoch_begin(epoch + 1)
+@functools.lru_cache(maxsize=families.MAX_FAMILY)
+def _foreseeable_values(text: str, steps_per_epoch: int) -> dict[str, np.ndarray]:
+    settings = json.loads(text)
+    total_steps, plateau = settings["epochs"] * steps_per_epoch, optimizers.plateau(settings)
+    # The first epoch sets the best score, and only then can patience run out.
+    steps = total_steps if plateau is None else (plateau.patience + 1) * steps_per_epoch
+    preview = optimizers.make(settings, total_steps).preview(total_steps)
+    return {name: values[:steps] for name, values in preview.items()}

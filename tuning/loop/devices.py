@@ -16,7 +16,7 @@ MAX_DEVICES = 64
 
 @dataclass(frozen=True)
 class Devices:
-    """`steps(build)` gives the `steps` argument of a `Loop`; None stands for one device."""
+    """`steps(build)` gives the `make_steps` argument of a `Loop`; None stands for one device."""
 
     count: int = 1
     description: str = "one device"
@@ -111,7 +111,7 @@ def _jax(wanted: int | None) -> Devices:
     chosen = _first(wanted, jax.devices())
     description = f"{len(chosen)} {chosen[0].platform} devices"
     return Devices(
-        len(chosen), description, lambda build: functools.partial(on_jax.steps, devices=chosen)
+        len(chosen), description, lambda build: functools.partial(on_jax.Steps, devices=chosen)
     )
 
 

@@ -1,171 +1,144 @@
-"""Epochs, callbacks and divergence, on top of a backend's compiled steps."""
+"""Epochs and callbacks, as in `keras.Model.fit`, on top of a backend's compiled steps."""
 
 import importlib
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import keras
-import numpy as np
 
-from tuning.loop import keras_internals as hooks
-
-# Takes a step on each row of a matrix of example indices. The number, which rises by one with
-# each step, tells the first of them from every other step of every seed.
-Steps = Callable[[np.ndarray, int], None]
+import keras_demon
+from tuning.loop import feeds, keras_internals
+from tuning.loop.feeds import Feed, Logs
+from tuning.loop.programs import Programs, Trace
 
 # How long the device works between two looks at the loss, the progress bar and Ctrl-C.
 _BURST_SECONDS = 0.25
-# The same in steps, for processes that must all stop at the same ones.
-_DISTRIBUTED_BURST = 50
+_MAX_BURST = 10_000
 
 
-@dataclass
-class History:
-    """How far a run has come. `curves` has a value per finished epoch."""
-
-    step: int = 0
-    curves: dict[str, list[float]] = field(default_factory=dict)
-    diverged: bool = False
-    seconds: float = 0.0
-
-    def add_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
-        for name, value in logs.items():
-            self.curves.setdefault(name, []).append(float(np.mean(value)))
+class Steps(feeds.Steps, Protocol):
+    def trace(self, sample: Any) -> Trace:
+        """What a step computes on batches like `sample`."""
 
 
-def to_device(arrays: Any) -> Any:
-    """A nest of arrays as tensors, with floats in Keras's default type as `fit` makes them."""
+StepsMaker: TypeAlias = Callable[[keras.Model, Feed, bool, Programs], Steps]
 
-    def convert(array: Any) -> Any:
-        if keras.ops.is_tensor(array):
-            return array
-        array = np.asarray(array)
-        if keras.backend.backend() == "tensorflow":
-            from tuning.loop.on_tensorflow import shared_tensor
 
-            if (shared := shared_tensor(array)) is not None:
-                return shared
-        floats = array.dtype.kind == "f"
-        return keras.ops.convert_to_tensor(array, keras.config.floatx() if floats else None)
-
-    return keras.tree.map_structure(convert, arrays)
+def backend_steps(model: keras.Model, feed: Feed, training: bool, kept: Programs) -> Steps:
+    backend = importlib.import_module(f"tuning.loop.on_{keras.backend.backend()}")
+    return backend.Steps(model, feed, training, kept)
 
 
 class Loop:
-    """Runs a compiled model over `data`, an `(x, y)` or `(x, y, sample_weight)` of arrays.
+    """Trains a compiled model in bursts of steps.
+
+    Callbacks get their batch hooks once a burst, as under `steps_per_execution`. One that has a
+    method `next_stop(batch)` names the next batch at which a burst must begin.
 
     Args:
-        training: False for a loop that only evaluates.
-        steps: Makes `Steps` for several devices, from `(model, data, batch_size, training)`.
+        make_steps: For several devices. Such a loop should have a fixed `burst`, so that all the
+            processes of a cluster stop at the same steps.
     """
 
     def __init__(
         self,
         model: keras.Model,
-        data: Any,
-        batch_size: int,
+        train: Feed,
+        validation: Feed | None = None,
         *,
-        shuffle: bool = True,
-        training: bool = True,
-        steps: Callable[[keras.Model, Any, int, bool], Steps] | None = None,
+        kept: Programs | None = None,
+        make_steps: StepsMaker = backend_steps,
+        burst: int | None = None,
     ) -> None:
-        data = to_device(data)
-        self.model = model
-        self._size = len(keras.tree.flatten(data)[0])
-        self._batch_size = batch_size
-        self._shuffle = shuffle
-        self._fixed_burst = _DISTRIBUTED_BURST if steps else None
-        self._burst = self._fixed_burst or 1
-        self.steps_per_epoch = math.ceil(self._size / batch_size)
-        hooks.build_for(model, data, batch_size)
-        backend = importlib.import_module(f"tuning.loop.on_{keras.backend.backend()}")
-        self._steps = (steps or backend.steps)(model, data, batch_size, training)
+        self.model, self.train, self.validation = model, train, validation
+        self._kept, self._make_steps, self._fixed_burst = kept or Programs(), make_steps, burst
+        self._steps: dict[bool, tuple[Steps, Any]] = {}
+        self._burst = {True: 1, False: _MAX_BURST}
 
-    def train(
+    def steps(self, training: bool) -> Steps:
+        """Traced on first use, and again if a callback had Keras make a new function."""
+        function = self.model.train_function if training else self.model.test_function
+        stamp = function, self.model.optimizer
+        if training not in self._steps or self._steps[training][1] != stamp:
+            feed = self.train if training else self.validation
+            assert feed is not None
+            self._steps[training] = self._make_steps(self.model, feed, training, self._kept), stamp
+        return self._steps[training][0]
+
+    def forget_traces(self) -> None:
+        self._steps.clear()
+
+    def fit(
         self,
         epochs: int,
-        seed: int,
-        *,
-        history: History | None = None,
-        measure: Callable[[], dict[str, float]] = dict,
-        vital: Collection[str] = (),
         callbacks: Sequence[keras.callbacks.Callback] = (),
-        pauses: Collection[int] = (),
-    ) -> Iterator[History]:
-        """Train, yielding often: at least after each epoch and at each step in `pauses`.
-
-        Args:
-            seed: With the epoch's number, it fixes the order of the examples.
-            history: Where to go on from, with the model's variables as they were there.
-            measure: More figures for an epoch's logs.
-            vital: Those of them that, like the loss, are finite unless the run has diverged.
-            callbacks: They get the hooks for a run and for an epoch, not those for a batch.
-        """
-        model, per_epoch = self.model, self.steps_per_epoch
-        history = history or History()
+        *,
+        seed: int = 0,
+        initial_epoch: int = 0,
+        initial_batch: int = 0,
+        validation_freq: Any = 1,
+    ) -> None:
+        model, logs = self.model, None
         listeners = keras.callbacks.CallbackList(
-            [*callbacks, keras.callbacks.LambdaCallback(on_epoch_end=history.add_epoch)],
-            model=model,
-            epochs=epochs,
-            steps=per_epoch,
-            verbose=0,
+            list(callbacks), model=model, verbose=0, epochs=epochs, steps=self.train.steps
         )
+        self.train.rewind()
         model.stop_training = False
         listeners.on_train_begin()
-        logs: dict[str, float] = {}
-        began = time.perf_counter() - history.seconds
-        for epoch in range(history.step // per_epoch, epochs):
-            start, end = epoch * per_epoch, (epoch + 1) * per_epoch
-            if history.step == start:
+        for epoch in range(keras_internals.first_epoch(model, initial_epoch), epochs):
+            if not initial_batch:
                 model.reset_metrics()
-                listeners.on_epoch_begin(epoch)
-            order = self._order(seed, epoch)
-            while history.step < end and not history.diverged:
-                stop = min(
-                    [end, history.step + self._burst, *(p for p in pauses if p > history.step)]
-                )
-                self._run(order, history.step - start, stop - start, (seed << 31) + history.step)
-                history.step, history.seconds = stop, time.perf_counter() - began
-                history.diverged = not math.isfinite(self._logs()["loss"])
-                if stop < end and not history.diverged:
-                    yield history
-            if not history.diverged:
-                logs = self._logs()
-                logs |= measure()
-                history.diverged = not all(math.isfinite(logs.get(name, 0)) for name in vital)
-            if not history.diverged:
-                listeners.on_epoch_end(epoch, logs)
-            yield history
-            if history.diverged or model.stop_training:
+            listeners.on_epoch_begin(epoch)
+            self.train.begin_epoch(seed, epoch)
+            logs = self._pass(self.train, True, listeners, initial_batch)
+            initial_batch = 0
+            if self.validation and keras_internals.validates(model, epoch, validation_freq):
+                logs |= {f"val_{name}": x for name, x in self.evaluate(listeners).items()}
+            listeners.on_epoch_end(epoch, logs)
+            if model.stop_training:
                 break
-        model.optimizer.finalize_variable_values(model.trainable_weights)
+        if isinstance(model.optimizer, keras.optimizers.Optimizer):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
         listeners.on_train_end(logs)
 
-    def evaluate(self) -> dict[str, float]:
-        """The compiled loss and metrics over the data, for a loop with `training=False`."""
-        self.model.reset_metrics()
-        self._run(np.arange(self._size, dtype="int32"), 0, self.steps_per_epoch)
-        return self._logs()
+    def evaluate(self, listeners: keras.callbacks.CallbackList | None = None) -> Logs:
+        """The loss and the metrics over the validation data."""
+        assert self.validation is not None
+        listeners = listeners or keras.callbacks.CallbackList(model=self.model)
+        self.validation.rewind()
+        self.model.stop_evaluating = False
+        with keras_demon.evaluating(self.model):
+            listeners.on_test_begin()
+            self.model.reset_metrics()
+            self.validation.begin_epoch()
+            logs = self._pass(self.validation, False, listeners)
+            listeners.on_test_end(logs)
+        return logs
 
-    def _order(self, seed: int, epoch: int) -> np.ndarray:
-        order = np.arange(self._size, dtype="int32")
-        return np.random.default_rng([seed, epoch]).permutation(order) if self._shuffle else order
-
-    def _run(self, order: np.ndarray, first: int, stop: int, serial: int = 0) -> None:
-        began = time.perf_counter()
-        indices = order[first * self._batch_size : stop * self._batch_size]
-        whole, short = np.split(indices, [len(indices) - len(indices) % self._batch_size])
-        if len(whole):
-            self._steps(whole.reshape(-1, self._batch_size), serial)
-        if len(short):
-            self._steps(short[None], serial + len(whole) // self._batch_size)
-        pace = (stop - first) / (time.perf_counter() - began)
-        self._burst = self._fixed_burst or math.ceil(pace * _BURST_SECONDS)
-
-    def _logs(self) -> dict[str, float]:
-        results = self.model.get_metrics_result()
-        # A metric with a value per class has no single curve: its mean stands for it.
-        return {name: float(keras.ops.convert_to_numpy(v).mean()) for name, v in results.items()}
+    def _pass(self, feed: Feed, training: bool, listeners: Any, batch: int = 0) -> Logs:
+        kind, flag = ("train", "stop_training") if training else ("test", "stop_evaluating")
+        pacers = [each for each in listeners.callbacks if training and hasattr(each, "next_stop")]
+        logs: Logs = {}
+        try:
+            while not (feed.has_ended(batch) or (batch and logs and getattr(self.model, flag))):
+                getattr(listeners, f"on_{kind}_batch_begin")(batch)
+                stops = (each.next_stop(batch) for each in pacers)
+                room = [stop - batch for stop in stops if stop is not None and stop > batch]
+                count = min([self._fixed_burst or self._burst[training], *room])
+                began = time.perf_counter()
+                done, last = feed.advance(self.steps(training), batch, count)
+                if not done:
+                    break
+                batch, logs = batch + done, last
+                getattr(listeners, f"on_{kind}_batch_end")(batch - 1, logs)
+                pace = done / (time.perf_counter() - began)
+                # A short burst's time is mostly the call's, so it may only lengthen the next.
+                floor = self._burst[training] if done < self._burst[training] else 1
+                self._burst[training] = min(
+                    max(math.ceil(pace * _BURST_SECONDS), floor), _MAX_BURST
+                )
+        finally:
+            feed.end_epoch()
+        return keras_internals.epoch_logs(self.model, logs)

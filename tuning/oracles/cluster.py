@@ -13,16 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
-from keras_tuner.engine.trial import TrialStatus
+from keras_tuner.engine.trial import Trial, TrialStatus
 from keras_tuner.src import protos
 from keras_tuner.src.distribute import oracle_chief, utils
 
 from tuning import display
 from tuning.errors import UsageError
-from tuning.oracles.journal import Bookkeeping
+from tuning.oracles.journal import Journal
 
 POLL_SECONDS = 0.25
 CONNECT_SECONDS = 600
+# A trial brings the keys of its runs back from a worker under this hyperparameter.
+RUNS = "tuner/runs"
 
 
 def role() -> str:
@@ -48,21 +50,22 @@ def _lease_seconds() -> float:
 class _Servicer(oracle_chief.OracleServicer):
     """All its methods run on one thread."""
 
-    def __init__(self, oracle: Bookkeeping) -> None:
-        super().__init__(oracle)
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal.oracle)
+        self._journal = journal
         self.stop_triggered: bool = False
         self.heard: dict[str, float] = {}
         self.error: Exception | None = None
 
     def CreateTrial(self, request: Any, context: Any) -> Any:
         self.heard[request.tuner_id] = time.monotonic()
-        response = self._or_stop(super().CreateTrial, request, context)
-        if self.stop_triggered and self.oracle.ongoing_trials:
+        trial = self._or_stop(self._journal.create_trial, request.tuner_id)
+        if trial.status == TrialStatus.STOPPED and self.oracle.ongoing_trials:
             # Nobody leaves while a trial is running: its worker may yet die.
-            self.stop_triggered = False
             self.oracle.tuner_ids.add(request.tuner_id)
-            response.trial.status = TrialStatus.to_proto(TrialStatus.IDLE)
-        return response
+            trial.status = TrialStatus.IDLE
+        self.stop_triggered |= trial.status == TrialStatus.STOPPED
+        return protos.get_service().CreateTrialResponse(trial=trial.to_proto())
 
     def UpdateTrial(self, request: Any, context: Any) -> Any:
         if request.trial_id not in self.oracle.trials:  # Handed out before this chief restarted.
@@ -70,7 +73,13 @@ class _Servicer(oracle_chief.OracleServicer):
         return self._or_stop(super().UpdateTrial, request, context)
 
     def EndTrial(self, request: Any, context: Any) -> Any:
-        return self._or_stop(super().EndTrial, request, context)
+        self._or_stop(self._end, Trial.from_proto(request.trial))
+        return protos.get_service().EndTrialResponse()
+
+    def _end(self, trial: Trial) -> None:
+        if self._journal.before_end(trial, trial.hyperparameters.values.pop(RUNS, "").split()):
+            self.oracle.end_trial(trial)
+            self._journal.after_end(trial.trial_id)
 
     def GetTrial(self, request: Any, context: Any) -> Any:
         for tuner_id, trial in self.oracle.ongoing_trials.items():
@@ -78,10 +87,10 @@ class _Servicer(oracle_chief.OracleServicer):
                 self.heard[tuner_id] = time.monotonic()
         return super().GetTrial(request, context)
 
-    def _or_stop(self, method: Callable[[Any, Any], Any], request: Any, context: Any) -> Any:
+    def _or_stop(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """An error in the oracle ends the chief, with that error, where the stock one stalls."""
         try:
-            return method(request, context)
+            return method(*arguments)
         except Exception as error:
             self.error = error
             raise
@@ -94,13 +103,13 @@ class _Servicer(oracle_chief.OracleServicer):
                 del self.heard[tuner_id]
                 if tuner_id in self.oracle.ongoing_trials:
                     display.say(f"Worker {tuner_id} has gone silent. Its trial goes to another.")
-                self.oracle.give_up_on(tuner_id)
+                self._journal.give_up_on(tuner_id)
         return self.stop_triggered and not self.oracle.tuner_ids
 
 
-def serve(oracle: Bookkeeping) -> None:
+def serve(journal: Journal) -> None:
     """Hand out trials until all are done and every live worker knows it."""
-    servicer = _Servicer(oracle)
+    servicer = _Servicer(journal)
     with ThreadPoolExecutor(max_workers=1) as thread:
         server = grpc.server(thread, options=[("grpc.so_reuseport", 0)])
         protos.get_service_grpc().add_OracleServicer_to_server(servicer, server)

@@ -1,280 +1,265 @@
-"""keras-tuner's oracles, with bookkeeping that survives a kill and costs the same each trial."""
+"""An oracle's bookkeeping, which survives a kill and costs the same each trial.
+
+Each event appends one line, and a torn last line loses nothing: the runs' own files are the record.
+A search that takes up a journal hands its finished trials out again, for the executor to confirm.
+If one comes back changed, the oracle's choices rested on stale scores, and it starts again.
+"""
 
 import copy
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras_tuner
-import numpy as np
 from keras_tuner.engine.trial import Trial, TrialStatus
-from keras_tuner.src.engine.objective import DefaultObjective, create_objective
-from keras_tuner.src.engine.oracle import LOCKS, THREADS
 
-from tuning import storage
-from tuning.errors import UsageError, unknown
+from tuning import results, storage
+from tuning.oracles import internals
 
-# A trial brings the names of its runs' files back from a worker under this hyperparameter.
-RUNS = "tuner/runs"
-
-# The arguments that keras-tuner's tuners hand on to their oracles.
-KEYWORDS = (
-    "hyperparameters",
-    "allow_new_entries",
-    "tune_new_entries",
-    "max_retries_per_trial",
-    "max_consecutive_failed_trials",
-)
+EARLIER = "searches"  # The folder of the journals that later searches have replaced.
 
 
-class _Silent:
-    """In place of keras-tuner's display, which sorts all trials twice for each."""
+class Journal:
+    """Stands between a search and its oracle. Until `start`, it writes nothing.
 
-    verbose = 0
-
-    def on_trial_begin(self, trial: Trial) -> None: ...
-
-    def on_trial_end(self, trial: Trial) -> None: ...
-
-
-class Bookkeeping(keras_tuner.Oracle):
-    """Stands between `Oracle` and a subclass of it (see `mend`), and replaces how it is saved.
-
-    keras-tuner rewrites its whole state, in place, twice a trial. Here each event appends one
-    line to a journal, and a torn last line loses nothing: the runs' own files are the record.
+    Attributes:
+        runs: The keys of each completed trial's runs.
+        header: The first line of the journal that it has taken up, or {}.
+        on_end: Gets each trial that has ended, and whether it merely confirmed an earlier result.
     """
 
-    on_end: Callable[[Trial], None] | None = None
-    journal: Path | None = None
+    def __init__(self, oracle: keras_tuner.Oracle) -> None:
+        self.oracle = oracle
+        internals.take_over(oracle, self.best_trials)
+        self.on_end: Callable[[Trial, bool], None] = lambda trial, confirmed: None
+        self._blank: dict[str, Any] = {}
+        self._path: Path | None = None
+        self._clear()
 
-    def begin(self) -> None:
-        self._display = _Silent()
+    def _clear(self) -> None:
+        self.header: dict[str, Any] = {}
+        self.is_finished = False
         self.runs: dict[str, list[str]] = {}
-        self.finalists: list[Trial] = []
-        self._blank = copy.deepcopy(vars(self))
+        self.skipped: set[str] = set()
+        self._events: dict[str, dict[str, Any]] = {}
+        self._reruns: dict[str, dict[str, Any]] = {}
+        self._unconfirmed: dict[str, Trial] = {}
+        self._is_stale, self._errors_in_a_row = False, 0
+
+    def identity(self, *more: Any) -> str:
+        """Call it once, before any trial. Progress carries over only to a search with the same."""
+        oracle, self._blank = self.oracle, internals.copy_fields(self.oracle)
+        state = {k: v for k, v in internals.own_state(oracle).items() if not k.startswith("seed")}
+        space = oracle.hyperparameters.get_config()["space"]
+        return storage.digest([type(oracle).__name__, state, space, str(oracle.objective), *more])
 
     def forget(self) -> None:
         """Back to before the first trial."""
-        self.journal = None
-        self.__dict__.update(copy.deepcopy(self._blank))
+        if self.oracle.trials:
+            workers = self.oracle.tuner_ids
+            vars(self.oracle).update(copy.deepcopy(self._blank), tuner_ids=workers)
+        self._clear()
 
-    def read_journal(self, path: Path, header: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
-        """Take up the journal if `header` accepts its first line. Returns that line, or {}."""
+    def load(self, folder: Path, identity: str) -> None:
+        """Take up the folder's latest journal of such a search, if it has one."""
+        self._path = None
         self.forget()
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        try:
-            first, *events = map(json.loads, lines)
-        except ValueError:
-            return {}
-        if not header(first):
-            return {}
-        for event in {event["id"]: event for event in events}.values():
-            self._restore(event)
+        earlier = sorted((folder / EARLIER).glob("*.jsonl"), reverse=True)
+        for path in filter(Path.exists, [folder / results.JOURNAL, *earlier]):
+            lines = results.read_journal(path)
+            if lines and lines[0].get("search") == identity:
+                self._restore(lines[0], lines[1:])
+                return
+
+    def _restore(self, header: dict[str, Any], lines: list[dict[str, Any]]) -> None:
+        self.header, self.is_finished = header, any("finished" in line for line in lines)
+        events = [line for line in lines if "id" in line]
+        self._events = {event["id"]: event for event in events}
+        for event in self._events.values():
+            # keras-tuner changes the state that it reads.
+            state = copy.deepcopy(event) | {"trial_id": event["id"], "best_step": 0, "message": None}
+            trial, completed = Trial.from_state(state), event["status"] == TrialStatus.COMPLETED
+            if completed:
+                trial.score = self.worst_score if trial.score is None else trial.score
+                self.runs[trial.trial_id] = event["runs"]
+            else:  # Interrupted, or failed for a reason that may be gone.
+                trial.status = TrialStatus.INVALID
+                internals.retries(self.oracle).insert(0, trial.trial_id)
+            internals.add_trial(self.oracle, trial, has_ended=completed)
         if events:
-            self.set_state(events[-1]["oracle"])
-        self._retry_queue.reverse()
-        return dict(first)
+            internals.set_own_state(self.oracle, events[-1]["oracle"])
+        self._show_reruns(next((x["reruns"] for x in reversed(lines) if "reruns" in x), {}))
 
-    def start_journal(self, path: Path, header: dict[str, Any]) -> None:
-        with storage.replacing(path) as partial:
-            lines = [header, *map(self._event, self.trials.values())]
+    def start(self, folder: Path, header: dict[str, Any]) -> None:
+        """Write from now on, and have the trials so far confirmed."""
+        self._path, reruns, taken_up = folder / results.JOURNAL, self._reruns, self.header
+        self._show_reruns({})
+        self._reruns, self.is_finished = reruns, False
+        self.header = {"format": results.FORMAT, **header}
+        current = results.read_journal(self._path)[:1] if self._path.exists() else []
+        self._write(replaces_another=current != [taken_up])
+        for trial_id in reversed(self.runs):
+            before = self.oracle.trials[trial_id]
+            # With the first space alone, it must declare again whatever it declared late.
+            hyperparameters = self._blank["hyperparameters"].copy()
+            hyperparameters.values = dict(before.hyperparameters.values)
+            self.oracle.trials[trial_id] = Trial(hyperparameters, trial_id, TrialStatus.INVALID)
+            self.oracle.end_order.remove(trial_id)
+            internals.retries(self.oracle).append(trial_id)
+            self._unconfirmed[trial_id] = before
+        self.runs = {}
+
+    def _write(self, replaces_another: bool) -> None:
+        assert self._path is not None
+        if replaces_another and self._path.exists():
+            folder = self._path.with_name(EARLIER)
+            numbers = [int(x.stem) for x in folder.glob("*.jsonl") if x.stem.isdecimal()]
+            with storage.replacing(folder / f"{max(numbers, default=0) + 1:06}.jsonl") as partial:
+                partial.write_bytes(self._path.read_bytes())
+        events = list(self._events.values())
+        events[-1:] = [last | {"oracle": internals.own_state(self.oracle)} for last in events[-1:]]
+        with storage.replacing(self._path) as partial:
+            lines = [self.header, *events, {"reruns": self._reruns}]
             partial.write_text("".join(json.dumps(x) + "\n" for x in lines), encoding="utf-8")
-        self.journal = path
 
-    def _event(self, trial: Trial) -> dict[str, Any]:
+    def _append(self, line: dict[str, Any]) -> None:
+        if self._path:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def _note(self, trial: Trial) -> None:
         state = trial.get_state()
         # JSON has no infinity, the score of a diverged trial.
         finite = trial.score is not None and math.isfinite(trial.score)
-        return {
+        event = self._events[trial.trial_id] = {
             "id": trial.trial_id,
             "status": trial.status,
             "hyperparameters": state["hyperparameters"],
             "score": trial.score if finite else None,
             "metrics": state["metrics"] if finite else {"metrics": {}},
             "runs": self.runs.get(trial.trial_id, []),
-            "oracle": self.get_state(),
         }
+        self._append(event | {"oracle": internals.own_state(self.oracle)})
 
-    def _restore(self, event: dict[str, Any]) -> None:
-        trial = Trial.from_state(event | {"trial_id": event["id"], "best_step": 0, "message": None})
-        self.trials[trial.trial_id] = trial
-        self.start_order.append(trial.trial_id)
-        self.update_space(trial.hyperparameters)
-        self._record_values(trial)
+    def create_trial(self, tuner_id: str) -> Trial:
+        oracle = self.oracle
+        if self._is_stale and not oracle.ongoing_trials:
+            header = self.header
+            self.forget()
+            self.header = header
+            self._write(replaces_another=True)
+        is_held = self._is_stale or (self._unconfirmed and not internals.retries(oracle))
+        if is_held and tuner_id not in oracle.ongoing_trials:
+            oracle.tuner_ids.add(tuner_id)
+            return Trial(keras_tuner.HyperParameters(), status=TrialStatus.IDLE)
+        trial: Trial = oracle.create_trial(tuner_id)
+        if trial.status == TrialStatus.RUNNING and trial.trial_id not in self._events:
+            self._drop_reruns()  # They would rank above a better trial that is new.
+            self._note(trial)
+        return trial
+
+    def before_end(self, trial: Trial, runs: list[str]) -> bool:
+        """Call this before the oracle's `end_trial`. False if another worker has ended it."""
+        trial_id, retries = trial.trial_id, internals.retries(self.oracle)
+        if trial_id in retries:  # A worker that was given up for dead may still report.
+            retries.remove(trial_id)
+        if trial_id in self.runs or trial_id not in self.oracle.trials:
+            self._release(trial_id)
+            return False
         if trial.status == TrialStatus.COMPLETED:
-            trial.score = self.worst_score if trial.score is None else trial.score
-            self.runs[trial.trial_id] = event["runs"]
-            self.end_order.append(trial.trial_id)
-        else:  # Interrupted, or failed for a reason that may be gone.
-            trial.status = TrialStatus.INVALID
-            self._retry_queue.append(trial.trial_id)
+            self.runs[trial_id] = runs
+        elif trial.status == TrialStatus.FAILED:  # An error makes it invalid, at first.
+            self.skipped.add(trial_id)
+        return True
 
-    @property
-    def worst_score(self) -> float:
-        return math.inf if self.objective.direction == "min" else -math.inf
+    def after_end(self, trial_id: str) -> None:
+        trial = self.oracle.trials[trial_id]
+        self._release(trial_id)
+        if trial.status == TrialStatus.INVALID:  # It will be retried.
+            return
+        is_same = self.runs.get(trial_id) == self._events.get(trial_id, {}).get("runs")
+        if before := self._unconfirmed.pop(trial_id, None):
+            self._is_stale |= not self._agrees(trial, before)
+            trial.hyperparameters = before.hyperparameters
+        if not is_same:
+            self._drop_reruns()
+        if not self._is_stale:
+            self._note(trial)
+            self.on_end(trial, is_same)
+        self._count_errors(trial)
 
-    def get_state(self) -> dict[str, Any]:
-        return {"seed": self.seed, "seed_state": self._seed_state}
+    def _agrees(self, now: Trial, before: Trial) -> bool:
+        first = {each.name for each in self._blank["hyperparameters"].space}
+        late = [each.get_config() for each in now.hyperparameters.space if each.name not in first]
+        known = [each.get_config() for each in before.hyperparameters.space]
+        return (
+            now.status == TrialStatus.COMPLETED
+            and math.isclose(now.score, before.score, rel_tol=1e-6)
+            and all(each in known for each in late)
+        )
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.seed, self._seed_state = state["seed"], state["seed_state"]
+    def _count_errors(self, trial: Trial) -> None:
+        if trial.trial_id not in self.skipped:
+            failed = trial.status == TrialStatus.FAILED
+            self._errors_in_a_row = self._errors_in_a_row + 1 if failed else 0
+        limit = self.oracle.max_consecutive_failed_trials
+        if limit and self._errors_in_a_row == limit:
+            raise RuntimeError(f"{limit} trials in a row raised errors.\n{trial.message or ''}")
 
-    def save(self) -> None:
-        """Nothing to do: the journal is always up to date."""
-
-    def _save_trial(self, trial: Trial) -> None:
-        if self.journal:
-            with self.journal.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(self._event(trial)) + "\n")
-
-    def end_trial(self, trial: Trial) -> None:
-        # A worker that was given up for dead may still report.
-        if trial.trial_id in self._retry_queue:
-            self._retry_queue.remove(trial.trial_id)
-        holders = [name for name, t in self.ongoing_trials.items() if t.trial_id == trial.trial_id]
-        runs = trial.hyperparameters.values.pop(RUNS, "").split()
-        if trial.trial_id not in self.runs and trial.trial_id in self.trials:
-            if trial.status == TrialStatus.COMPLETED:
-                self.runs[trial.trial_id] = runs
-            super().end_trial(trial)
-            if self.on_end:
-                self.on_end(self.trials[trial.trial_id])
-        for name in holders:
-            self.ongoing_trials.pop(name, None)
+    def _release(self, trial_id: str) -> None:
+        ongoing = self.oracle.ongoing_trials
+        for name in [name for name, trial in ongoing.items() if trial.trial_id == trial_id]:
+            del ongoing[name]
 
     def give_up_on(self, tuner_id: str) -> None:
         """Offer a silent worker's trial to the others."""
-        self.tuner_ids.discard(tuner_id)
-        if tuner_id in self.ongoing_trials:
-            trial = self.ongoing_trials.pop(tuner_id)
+        self.oracle.tuner_ids.discard(tuner_id)
+        if tuner_id in self.oracle.ongoing_trials:
+            trial = self.oracle.ongoing_trials.pop(tuner_id)
             trial.status = TrialStatus.INVALID
-            self._retry_queue.append(trial.trial_id)
+            internals.retries(self.oracle).append(trial.trial_id)
 
-    def release_lock(self) -> None:
-        """keras-tuner keeps an oracle's lock after an exception, and the oracle itself for ever."""
-        LOCKS.pop(self, None)
-        THREADS.pop(self, None)
+    def finish(self) -> None:
+        self.is_finished = True
+        self._append({"finished": True})
+        self._show_reruns(self._reruns)
 
-    def _check_consecutive_failures(self) -> None:
-        limit = self.max_consecutive_failed_trials
-        last = [self.trials[trial_id] for trial_id in self.end_order[-limit:]] if limit else []
-        if len(last) == limit and all(trial.status == TrialStatus.FAILED for trial in last):
-            self._save_trial(last[-1])
-            raise RuntimeError(f"{limit} trials in a row raised errors.\n{last[-1].message or ''}")
+    def add_reruns(self, folder: Path, reruns: dict[str, dict[str, Any]]) -> None:
+        """`reruns` has the `runs` and the `score` of trials that have had more seeds."""
+        self._show_reruns(reruns)
+        path = folder / results.JOURNAL
+        if path.exists() and results.read_journal(path)[:1] == [self.header]:
+            self._append({"reruns": reruns})
+        else:  # Another search has used the folder since.
+            self._write(replaces_another=True)
+            self._append({"finished": True})
 
-    def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
+    def _drop_reruns(self) -> None:
+        if self._reruns:
+            self._reruns = {}
+            self._append({"reruns": {}})
+
+    def _show_reruns(self, reruns: dict[str, dict[str, Any]]) -> None:
+        for trial_id in self._reruns.keys() | reruns.keys():
+            shown = reruns.get(trial_id, self._events[trial_id])
+            self.runs[trial_id] = shown["runs"]
+            score = self.worst_score if shown["score"] is None else shown["score"]
+            self.oracle.trials[trial_id].score = score
+        self._reruns = reruns
+
+    @property
+    def worst_score(self) -> float:
+        return math.inf if self.oracle.objective.direction == "min" else -math.inf
+
+    def best_trials(self, num_trials: int = 1) -> list[Trial]:
         """Never one that diverged or failed. Those that were rerun with more seeds come first."""
         scored = [
             trial
-            for trial in self.trials.values()
+            for trial in self.oracle.trials.values()
             if trial.status == TrialStatus.COMPLETED and math.isfinite(trial.score)
         ]
-        sign = 1 if self.objective.direction == "min" else -1
-        scored.sort(key=lambda trial: (trial not in self.finalists, sign * trial.score))
+        sign = 1 if self.oracle.objective.direction == "min" else -1
+        scored.sort(key=lambda trial: (trial.trial_id not in self._reruns, sign * trial.score))
         return scored[:num_trials]
-
-
-class _DivergedAsWorst(keras_tuner.oracles.BayesianOptimizationOracle):
-    """The stock oracle reads an infinite score as 0, which for a loss is the best there is."""
-
-    def _vectorize_trials(self) -> tuple[np.ndarray, np.ndarray]:
-        x, y = super()._vectorize_trials()
-        finite = np.isfinite(y)
-        return x, np.where(finite, y, y[finite].max() if finite.any() else 0.0)
-
-
-class GridOracle(keras_tuner.Oracle):
-    """Every combination of the active hyperparameters, in the order they were declared.
-
-    Args:
-        sample: Draw at random, and sweep only what the draws leave over.
-    """
-
-    def __init__(self, *arguments: Any, sample: bool = False, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self._sample = sample
-        self._swept_space = -1
-        self._remaining: Iterator[dict[str, Any]] = iter(())
-
-    def populate_space(self, trial_id: str) -> dict[str, Any]:
-        values = self._random_values() if self._sample else None
-        if values is None:
-            if self._swept_space != len(self.hyperparameters.space):
-                self._sweep_anew()
-            values = next((each for each in self._remaining if not self._duplicate(each)), None)
-        if values is not None:
-            return {"status": TrialStatus.RUNNING, "values": values}
-        # A running trial may yet declare another hyperparameter.
-        return {"status": TrialStatus.IDLE if self.ongoing_trials else TrialStatus.STOPPED}
-
-    def _sweep_anew(self) -> None:
-        space = list(self.hyperparameters.space)
-        self._swept_space = len(space)
-        self._remaining = _combinations(space, {})
-        # Earlier trials stand for the defaults of the hyperparameters that they did not know.
-        for trial in self.trials.values():
-            known = {name: [value] for name, value in trial.hyperparameters.values.items()}
-            self._tried_so_far.add(self._compute_values_hash(next(_combinations(space, {}, known))))
-
-
-def _combinations(
-    space: list[Any], values: dict[str, Any], fixed: dict[str, list[Any]] | None = None
-) -> Iterator[dict[str, Any]]:
-    if not space:
-        yield values
-        return
-    first, *rest = space
-    if first.name in values or not all(each.is_active(values) for each in first.conditions):
-        yield from _combinations(rest, values, fixed)
-        return
-    # The default comes first, as in keras-tuner: a trial that declares it late runs with it.
-    for value in (fixed or {}).get(first.name) or dict.fromkeys([first.default, *first.values]):
-        yield from _combinations(rest, values | {first.name: value}, fixed)
-
-
-def make(
-    oracle: keras_tuner.Oracle | str | None,
-    objective: Any,
-    max_trials: int | None,
-    seed: int,
-    keywords: dict[str, Any],
-) -> keras_tuner.Oracle:
-    """The oracle that `Tuner`'s arguments ask for."""
-    if max_trials is not None and max_trials < 1:
-        raise UsageError(f"max_trials must be at least 1; got {max_trials}.")
-    if isinstance(oracle, keras_tuner.Oracle):
-        if keywords:
-            raise UsageError(f"Give {', '.join(keywords)} to the oracle, since you pass one.")
-        oracle.max_trials = max_trials or oracle.max_trials
-        if objective is not None or isinstance(oracle.objective, DefaultObjective):
-            oracle.objective = create_objective(objective or "val_loss")
-        return oracle
-    kinds = {
-        "grid": GridOracle,
-        "random": keras_tuner.oracles.RandomSearchOracle,
-        "bayesian": keras_tuner.oracles.BayesianOptimizationOracle,
-    }
-    if oracle is None:
-        oracle, keywords = "grid", keywords | {"sample": max_trials is not None}
-    if oracle not in kinds:
-        raise unknown("oracle (or pass a keras_tuner.Oracle)", oracle, kinds)
-    if max_trials is not None:
-        keywords = keywords | {"max_trials": max_trials}
-    # keras-tuner takes a seed of 0 for none.
-    return kinds[oracle](objective or "val_loss", seed=seed + 1, **keywords)
-
-
-def mend(oracle: keras_tuner.Oracle) -> Bookkeeping:
-    """Give any oracle our bookkeeping, in place. The stock grid oracle is replaced by ours."""
-    kind = type(oracle)
-    if kind is keras_tuner.oracles.GridSearchOracle:
-        oracle.__class__ = kind = GridOracle
-        vars(oracle).update(_sample=False, _swept_space=-1, _remaining=iter(()))
-    if not isinstance(oracle, Bookkeeping):
-        bayesian = kind is keras_tuner.oracles.BayesianOptimizationOracle
-        oracle.__class__ = type(
-            kind.__name__, (_DivergedAsWorst if bayesian else kind, Bookkeeping), {}
-        )
-    return oracle

@@ -14,23 +14,27 @@ from tuning.oracles.search import Search
 
 @dataclass(frozen=True)
 class Job:
-    """A run to do. `key` names its file, and depends on its settings, seed and data."""
+    """A run to do. `key` names its file, and depends on its settings, seed and data.
+
+    `variant` tells a user's problem from the one that the folder first saw.
+    """
 
     configuration: str
     seed: int
     key: str
+    variant: str
 
 
 class PlanOracle(keras_tuner.Oracle):
-    """Hands out jobs, a group at a time to each worker, so that it can share their beginnings.
+    """Hands out jobs, a group at a time to each worker, so that it can share their prefixes.
 
     Args:
         plan: Gives the groups of jobs that are not done. It is asked again when all of those are.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Callable[[], list[list[Job]]]) -> None:
         super().__init__(keras_tuner.Objective("done", "max"))
-        self.plan: Callable[[], list[list[Job]]] = list
+        self._plan = plan
         self._groups: deque[list[Job]] = deque()
         self._in_hand: dict[str, deque[Job]] = {}
         self._asking = ""
@@ -42,7 +46,7 @@ class PlanOracle(keras_tuner.Oracle):
     def populate_space(self, trial_id: str) -> dict[str, Any]:
         own = self._in_hand.setdefault(self._asking, deque())
         if not (self._groups or self.ongoing_trials or any(self._in_hand.values())):
-            self._groups.extend(self.plan())
+            self._groups.extend(self._plan())
         if not own and self._groups:
             own.extend(self._groups.popleft())
         fullest = max(self._in_hand.values(), key=len)
@@ -64,11 +68,14 @@ class PlanTuner(Search):
         do: Callable[[Job], None],
         done: Callable[[Job], None],
     ) -> None:
-        super().__init__(PlanOracle(), directory=str(folder), project_name=".")
+        super().__init__(PlanOracle(plan), directory=str(folder), project_name=".")
         self._do = do
-        self.books.plan = plan
-        self.books.on_end = lambda trial: done(Job(**trial.hyperparameters.values))
+        self.journal.on_end = lambda trial, _: done(Job(**trial.hyperparameters.values))
 
-    def run_trial(self, trial: Trial) -> dict[str, float]:
+    def run_trial(self, trial: Trial) -> None:
         self._do(Job(**trial.hyperparameters.values))
-        return {"done": 1.0}
+
+    def settle(self, trial: Trial, *arguments: Any, **keywords: Any) -> list[str]:
+        self.run_trial(trial)
+        self.oracle.update_trial(trial.trial_id, {"done": 1.0})
+        return []

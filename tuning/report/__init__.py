@@ -58,7 +58,7 @@ def _section(contest: standings.Contest, files: Path) -> dict[str, Any]:
         "images": images,
         "not_comparable": published.why_not_comparable(first),
         "settings": [
-            (x.method.title, code.line(x.best.runs[0]), winners.edge_warnings(x.configurations))
+            (x.title, code.line(x.best.runs[0]), winners.edge_warnings(x.configurations))
             for x in contest.entries
             if not x.best.diverged
         ],

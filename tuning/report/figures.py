@@ -44,7 +44,7 @@ def _finish(figure: Figure, grid: list[Any], lines: list[Any], entries: list[Ent
     for axes in grid:
         axes.set_xlabel("epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(lines, [x.method.title for x in entries], loc="outside right upper")
+    figure.legend(lines, [x.title for x in entries], loc="outside right upper")
     return figure
 
 
@@ -106,7 +106,7 @@ def score_grid(entry: Entry) -> pd.DataFrame:
 
 
 def heat_maps(contest: Contest) -> Figure | None:
-    grids = {entry.method.title: score_grid(entry) for entry in contest.entries[:MAX_METHODS]}
+    grids = {entry.title: score_grid(entry) for entry in contest.entries[:MAX_METHODS]}
     # A random search fills no grid.
     grids = {title: x for title, x in grids.items() if x.size > 1 and max(x.shape) <= 20}
     if not grids:

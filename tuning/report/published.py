@@ -34,7 +34,7 @@ def cells() -> dict[tuple[str, int, Method], Published]:
 
 def why_not_comparable(run: Run) -> str | None:
     problem = run.settings.get("problem")
-    if problem not in model_zoo.names():
+    if not run.is_of_a_problem or problem not in model_zoo.names():
         return "it is not one of the papers' problems"
     if run.limit is not None:
         return f"it used at most {run.limit} examples of each split"
@@ -48,4 +48,4 @@ def why_not_comparable(run: Run) -> str | None:
 def beside(run: Run) -> Published | None:
     if why_not_comparable(run):
         return None
-    return cells().get((run.settings["problem"], run.settings["epochs"], Method.of(run.settings)))
+    return cells().get((run.settings["problem"], run.settings["epochs"], Method.of(run)))

@@ -8,8 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from tuning.report import published
-from tuning.results import Configuration, Results
-from tuning.results.methods import Method
+from tuning.results import Results, methods, show, winners
 
 SIGNIFICANCE = 0.05
 
@@ -22,15 +21,14 @@ def differ(a: tuple[float, float, int], b: tuple[float, float, int]) -> bool:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A method's configurations, best first by validation."""
+class Entry(methods.Entry):
+    """`detail` tells it from other entries of its method."""
 
-    method: Method
-    configurations: list[Configuration]
+    detail: str = ""
 
     @property
-    def best(self) -> Configuration:
-        return self.configurations[0]
+    def title(self) -> str:
+        return f"{self.method.title} ({self.detail})" if self.detail else self.method.title
 
     def score(self, split: str) -> tuple[float, float, int]:
         """The best configuration's mean, its standard deviation (0 for one seed), and the seeds."""
@@ -61,7 +59,7 @@ class Contest:
         rows = []
         for entry in self.entries:
             first = entry.best.runs[0]
-            row: dict[str, Any] = {"method": entry.method.title}
+            row: dict[str, Any] = {"method": entry.title}
             for split in ("validation", "test"):
                 if entry.best.mean(split) is not None:
                     row[split], spread, seeds = entry.score(split)
@@ -76,16 +74,21 @@ class Contest:
 
 
 def contests(results: Results) -> list[Contest]:
-    grouped: dict[str, dict[Method, list[Configuration]]] = {}
-    for configuration in results.configurations():
-        settings, first = configuration.settings, configuration.runs[0]
-        title = str(settings.get("problem", results.name))
-        if "problem" in settings and "epochs" in settings:
-            title += f", {settings['epochs']} epochs"
-        if first.limit is not None:
-            title += f", {first.limit} examples"
-        grouped.setdefault(title, {}).setdefault(Method.of(settings), []).append(configuration)
-    return [_rank(title, [Entry(*x) for x in grouped[title].items()]) for title in sorted(grouped)]
+    grouped = methods.contests(results)
+    return [_rank(title, [x for each in grouped[title] for x in _rows(each)]) for title in grouped]
+
+
+def _rows(entry: methods.Entry) -> list[Entry]:
+    """Test data never selects: with no validation scores, each configuration has a row."""
+    configurations = entry.configurations
+    if len(configurations) == 1 or entry.best.diverged or entry.best.mean("validation") is not None:
+        return [Entry(entry.method, configurations)]
+    keys = winners.varied(configurations)
+    details = [", ".join(f"{k}={show(x.settings.get(k))}" for k in keys) for x in configurations]
+    return [
+        Entry(entry.method, [each], detail or f"data {each.runs[0].inputs[:6]}")
+        for each, detail in zip(configurations, details, strict=True)
+    ]
 
 
 def _rank(title: str, entries: list[Entry]) -> Contest:

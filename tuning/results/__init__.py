@@ -4,9 +4,11 @@ Later releases may add fields, each with a default here. Any other change raises
 this module goes on reading the older ones. Reading imports no Keras and runs no stored code.
 """
 
+import contextlib
 import csv
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +18,12 @@ from typing import Any
 from tuning import storage
 from tuning.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 COMPLETED, DIVERGED = "completed", "diverged"
 REQUEST, RESULT, SEARCH, TABLE = "run.json", "result.json", "search.json", "trials.csv"
+JOURNAL = "oracle.jsonl"
+# A Tuner's run repeats two of its logs under the names that a report looks for.
+NAMED_CURVES = frozenset(("train", "validation"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +49,30 @@ class Run:
     final: dict[str, float] = field(default_factory=dict)
     inputs: str = ""
     environment: dict[str, Any] = field(default_factory=dict)
+    fold: int | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    weights: str = ""
+    evidence: dict[str, str] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
+    search: str = ""
+
+    @property
+    def is_of_a_problem(self) -> bool:
+        """As against a user's own model, whose hyperparameters may have any name."""
+        return "problem" in self.settings and not (self.evidence or self.unchecked)
+
+
+def record(validation: float | None, test: float | None, **fields: Any) -> Run:
+    """A run that has just ended. It diverged unless it has a score, and all of them are finite."""
+    scores = [score for score in (validation, test) if score is not None]
+    if scores and all(map(math.isfinite, scores)):
+        return Run(status=COMPLETED, validation=validation, test=test, **fields)
+    return Run(status=DIVERGED, validation=None, test=None, **fields)
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """The runs that differ only in their seed."""
+    """The runs that differ only in their seed or fold."""
 
     runs: list[Run]
 
@@ -79,16 +103,18 @@ class Results:
 
         Those with more seeds come before those with fewer, and those that diverged come last.
         """
-        groups: dict[str, list[Run]] = {}
+        groups: dict[str, dict[Any, Run]] = {}
         for run in self.runs:
-            groups.setdefault(storage.digest(run.settings), []).append(run)
-        return sorted(map(Configuration, groups.values()), key=_rank)
+            alike = [run.settings, run.inputs, run.limit, run.holdout, run.metric]
+            # The same seed twice is no second opinion.
+            groups.setdefault(storage.digest(alike), {})[run.seed, run.fold] = run
+        return sorted((Configuration(list(x.values())) for x in groups.values()), key=_rank)
 
 
 def _rank(configuration: Configuration) -> tuple[int, float]:
     score = configuration.mean("validation")
     if score is None:
-        return 0, 0.0
+        return int(configuration.diverged), 0.0
     return -len(configuration.runs), -score if configuration.runs[0].maximize else score
 
 
@@ -100,6 +126,11 @@ def read(folder: str | Path) -> Results:
     if not (folder / SEARCH).exists():
         raise UsageError(f"{folder} holds no results: it has neither {RESULT} nor {SEARCH}.")
     search = read_document(folder / SEARCH)
+    if search["runs"] is None and search["format"] > 1 and (folder / JOURNAL).exists():
+        latest = {x["id"]: x["runs"] for x in read_journal(folder / JOURNAL) if "id" in x}
+        keys = dict.fromkeys(key for each in latest.values() for key in each)
+        paths = [run_path(folder, key) for key in keys]
+        return Results(search["name"], [read_run(p) for p in paths if p.exists()], planned=None)
     if search["runs"] is None:
         runs = map(read_run, sorted((folder / "runs").glob("[!.]*.json")))
         current = [run for run in runs if run.inputs == search["inputs"]]
@@ -125,23 +156,37 @@ def write_run(path: Path, run: Run) -> None:
     write_document(path, vars(run))
 
 
-def write_search(folder: Path, name: str, inputs: str, keys: Sequence[str] | None) -> None:
-    """Say which of a folder's runs make up the search: these keys, or else all on these inputs."""
-    write_document(folder / SEARCH, {"name": name, "inputs": inputs, "runs": keys})
+def write_search(folder: Path, name: str, keys: Sequence[str] | None, **more: Any) -> None:
+    """Say which of a folder's runs make up the search: these keys, or else the journal's."""
+    write_document(folder / SEARCH, {"name": name, "inputs": "", "runs": keys, **more})
+
+
+def read_journal(path: Path) -> list[dict[str, Any]]:
+    """A header and events, up to any line that a kill has torn."""
+    lines = []
+    with contextlib.suppress(ValueError, RecursionError):
+        for line in path.read_text(encoding="utf-8-sig").split("\n")[:-1]:
+            lines += [dict(json.loads(line))] if line.strip() else []
+    check_format(path, lines[0].get("format", 1) if lines else 1)
+    return lines
 
 
 def read_document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8-sig"))
-        newer = document["format"] > FORMAT
+        version = int(document["format"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged, or was not written by keras-demon.") from error
-    if newer:
+    check_format(path, version)
+    return dict(document)
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
         raise UsageError(
-            f"{path} has format {document['format']}, and this release reads up to {FORMAT}. "
+            f"{path} has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade keras-demon."
         )
-    return document
 
 
 def write_document(path: Path, content: dict[str, Any]) -> None:
@@ -151,20 +196,23 @@ def write_document(path: Path, content: dict[str, Any]) -> None:
 class Table:
     """trials.csv: a view of the runs for spreadsheets, which nothing reads back."""
 
-    def __init__(self, folder: Path, settings: Iterable[dict[str, Any]]) -> None:
+    def __init__(
+        self, folder: Path, settings: Iterable[dict[str, Any]], has_folds: bool = False
+    ) -> None:
         self._path = folder / TABLE
+        self._fields = ["seed", *["fold"] * has_folds, "status", "validation", "test"]
         self._keys = list(dict.fromkeys(key for each in settings for key in each))
 
     def write(self, runs: Iterable[Run]) -> None:
         with storage.replacing(self._path) as partial:
-            header = [*self._keys, "seed", "status", "validation", "test"]
+            header = [*self._keys, *self._fields]
             self._append(partial, [header, *map(self._row, runs)])
 
     def add(self, run: Run) -> None:
         self._append(self._path, [self._row(run)])
 
     def _row(self, run: Run) -> list[Any]:
-        return [*map(run.settings.get, self._keys), run.seed, run.status, run.validation, run.test]
+        return [*map(run.settings.get, self._keys), *(getattr(run, x) for x in self._fields)]
 
     def _append(self, path: Path, rows: list[list[Any]]) -> None:
         with path.open("a", newline="", encoding="utf-8") as file:

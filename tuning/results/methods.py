@@ -1,6 +1,14 @@
-"""A method is an optimizer and its kinds of schedule: what a table gives one row to."""
+"""A method is an optimizer and its kinds of schedule: what a table gives one row to.
 
+This is the one place that groups runs into methods.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from tuning.results import Configuration, Results, Run
 
 _TITLES = {
     "demon-sgd": "Demon SGDM",
@@ -28,8 +36,21 @@ class Method(NamedTuple):
     delay: float = 0.0
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> "Method":
-        """A user's own search may have none of these keys, or mean something else by them."""
+    def of(cls, run: Run) -> "Method":
+        if run.is_of_a_problem or not run.optimizer:
+            return cls.of_settings(run.settings)
+        config, name = run.optimizer["config"], run.optimizer["class_name"]
+        if str(run.optimizer.get("module")).startswith("keras."):
+            name = f"Keras {name}"
+        name = re.sub("^Demon(?=[A-Z])", "demon-", name)
+        rate, momentum = config.get("learning_rate"), config.get("momentum", config.get("beta_1"))
+        schedules = (" ".join(_schedule_names(each)) for each in (rate, momentum))
+        name = name.lower() if name.startswith("demon-") else name
+        return cls(name, next(schedules), next(schedules), config.get("delay") or 0.0)
+
+    @classmethod
+    def of_settings(cls, settings: dict[str, Any]) -> "Method":
+        """A run with no optimizer on record may mean anything by these keys."""
         names, delay = [], settings.get("delay", 0.0)
         for key in ("schedule", "momentum_schedule"):
             table = settings.get(key, "")
@@ -45,3 +66,37 @@ class Method(NamedTuple):
         if self.momentum_schedule:
             parts.append(f"{self.momentum_schedule.removesuffix('-momentum')} momentum")
         return " + ".join(filter(None, parts)) + (f", delay {self.delay:g}" if self.delay else "")
+
+
+def _schedule_names(description: Any) -> Iterator[str]:
+    if isinstance(description, dict) and "class_name" in description:
+        words = re.sub("(?<=[a-z])(?=[A-Z])", "-", description["class_name"].removesuffix("Decay"))
+        yield words.lower()
+        for part in description.get("config", {}).values():
+            yield from _schedule_names(part)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A method's configurations, best first by validation."""
+
+    method: Method
+    configurations: list[Configuration]
+
+    @property
+    def best(self) -> Configuration:
+        return self.configurations[0]
+
+
+def contests(results: Results) -> dict[str, list[Entry]]:
+    """By title, the methods that ran on one problem, with the same data and the same budget."""
+    mixed = len({run.holdout for run in results.runs}) > 1
+    grouped: dict[str, dict[Method, list[Configuration]]] = {}
+    for configuration in results.configurations():
+        first, title = configuration.runs[0], results.name
+        if first.is_of_a_problem:
+            title = "{problem}, {epochs} epochs".format(**{"epochs": "?"} | first.settings)
+        title += f", {first.limit} examples" * (first.limit is not None)
+        title += ", with a holdout" * (mixed and first.holdout)
+        grouped.setdefault(title, {}).setdefault(Method.of(first), []).append(configuration)
+    return {title: [Entry(*x) for x in grouped[title].items()] for title in sorted(grouped)}

@@ -1,21 +1,9 @@
-"""Who won a search, and whether the grid reached far enough to tell."""
+"""What a search's winner differs in, and whether the grid reached far enough to tell."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tuning.results import Configuration, Results
-
-_CONTEST = ("problem", "epochs", "optimizer")
-
-
-def contests(results: Results) -> list[list[Configuration]]:
-    """The configurations of each problem, budget and optimizer, best first."""
-    grouped: dict[tuple[Any, ...], list[Configuration]] = {}
-    for configuration in results.configurations():
-        grouped.setdefault(tuple(map(configuration.settings.get, _CONTEST)), []).append(
-            configuration
-        )
-    return list(grouped.values())
+from tuning.results import Configuration
 
 
 def varied(contest: Sequence[Configuration]) -> list[str]:

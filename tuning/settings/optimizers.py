@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import keras
-import numpy as np
-
 import keras_demon
 from tuning import results
 from tuning.errors import UsageError
@@ -51,20 +48,3 @@ def plateau(settings: Settings, monitor: str = "validation", maximize: bool = Fa
         return keras_demon.DecayOnPlateau(monitor, mode="max" if maximize else "min", **options)
     except ValueError as error:
         raise UsageError(f"plateau: {error}") from error
-
-
-def describe(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
-    """Its class and every argument, as `keras.optimizers.deserialize` reads them."""
-    return dict(keras.saving.serialize_keras_object(optimizer))
-
-
-def rate_and_momentum(
-    optimizer: Any, preview: dict[str, np.ndarray], step: int
-) -> dict[str, float]:
-    """The values at a step, named as curves are. Of AggMo's momenta, the largest."""
-    names = {"learning_rate": "learning_rate", "momentum": optimizer.momentum_name}
-    return {
-        curve: float(str(np.max(preview[name][step])))
-        for curve, name in names.items()
-        if name in preview
-    }

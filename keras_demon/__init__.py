@@ -4,14 +4,14 @@ import importlib
 from typing import Any
 
 from keras_demon import saving, schedules
-from keras_demon.base import Optimizer
 from keras_demon.callbacks.fit_horizon import FitHorizon
 from keras_demon.callbacks.logger import LogHyperparameters
 from keras_demon.callbacks.plateau import DecayOnPlateau, DemonOnPlateau
 from keras_demon.convert import from_keras
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.loss_scale import LossScaleOptimizer
 from keras_demon.models import evaluating, optimizers_of
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.adagrad import Adagrad
 from keras_demon.optimizers.adam import Adam, AdamW
 from keras_demon.optimizers.aggmo import AggMo

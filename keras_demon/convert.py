@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_demon import keras_hooks
 from keras_demon.checks import MOMENTUM
+from keras_demon.hooks import keras_hooks
 from keras_demon.loss_scale import LossScaleOptimizer
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.demon_sgd import DemonSGD

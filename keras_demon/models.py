@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_demon.base import Optimizer
+from keras_demon.optimizer import Optimizer
 
 
 def _inside(candidate: Any) -> Iterator[Optimizer]:

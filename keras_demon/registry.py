@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_demon.base import Optimizer
 from keras_demon.checks import canonical_name
+from keras_demon.optimizer import Optimizer
 
 T = TypeVar("T", bound=type[Optimizer])
 

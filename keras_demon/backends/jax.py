@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from keras import ops
 
-from keras_demon import keras_hooks
 from keras_demon.backends.base import Backend, Device, Program, Replicas, Runner, Shape
+from keras_demon.hooks import keras_hooks
 from keras_demon.tensors import Tensor, Variable
 
 

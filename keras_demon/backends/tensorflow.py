@@ -8,10 +8,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_demon import keras_hooks
 from keras_demon.backends.base import Backend, Program, Replicas, Runner, Shape
 from keras_demon.backends.tensorflow_checkpoint import CheckpointPart
 from keras_demon.backends.tensorflow_replicas import TensorFlowReplicas, as_function, unwrap
+from keras_demon.hooks import keras_hooks
 from keras_demon.tensors import Tensor, Variable
 
 _SUPPORTED = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_demon import saving
+from keras_demon.saving import archive
 from keras_demon.tensors import Tensor
 
 
@@ -19,9 +19,9 @@ class CheckpointPart(tf.__internal__.tracking.Trackable):
         self._optimizer, self._part = optimizer, part
 
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
-        entries = saving.PARTS[self._part](self._optimizer)
-        return {name: tf.convert_to_tensor(x) for name, x in saving.read(entries).items()}
+        entries = archive.PARTS[self._part](self._optimizer)
+        return {name: tf.convert_to_tensor(x) for name, x in archive.read(entries).items()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> None:
-        saving.write(saving.PARTS[self._part](self._optimizer), restored_tensors)
+        archive.write(archive.PARTS[self._part](self._optimizer), restored_tensors)
         self._optimizer.clock.notice_horizon()

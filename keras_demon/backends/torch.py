@@ -9,9 +9,9 @@ import optree  # On torch, keras.tree goes through Python, and takes longer than
 import torch
 from keras import ops
 
-from keras_demon import keras_hooks
 from keras_demon.backends.base import Backend, Device, Job, Program, Replicas, Rule, Runner, Shape
 from keras_demon.backends.torch_tape import ListTape, Tape, copy_all
+from keras_demon.hooks import keras_hooks
 from keras_demon.tensors import Tensor, Variable
 
 _CHUNK = 2**18  # Values at a time on a CPU, so that intermediate results stay in the cache.

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_demon.base import Optimizer
 from keras_demon.models import optimizers_of
+from keras_demon.optimizer import Optimizer
 
 
 class OptimizerCallback(keras.callbacks.Callback):

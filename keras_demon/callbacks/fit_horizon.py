@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
-from keras_demon.base import Optimizer
 from keras_demon.callbacks.base import OptimizerCallback
+from keras_demon.optimizer import Optimizer
 
 
 class HorizonCallback(OptimizerCallback):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from keras_demon import keras_hooks
 from keras_demon.callbacks.base import OptimizerCallback
 from keras_demon.callbacks.fit_horizon import HorizonCallback
 from keras_demon.checks import NON_NEGATIVE, Interval, check_choice, check_count, suggestion
+from keras_demon.hooks import keras_hooks
 
 _UNUSED, _WATCHING, _DECAYING = range(3)
 

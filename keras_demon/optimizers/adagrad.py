@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import NON_NEGATIVE, check_choice
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer, Slots, Values
 from keras_demon.optimizers.moments import root
 from keras_demon.registry import register
 from keras_demon.tensors import Tensor

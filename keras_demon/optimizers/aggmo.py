@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import MOMENTUM
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer, Slots, Values
 from keras_demon.registry import register
 from keras_demon.tensors import Tensor
 

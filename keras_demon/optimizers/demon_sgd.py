@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from keras_demon.checks import MOMENTUM
-from keras_demon.demon import DemonFields, demon_schedule
-from keras_demon.hyperparameters import Hyperparameter, ScheduleField
+from keras_demon.hyperparameters.declarations import Hyperparameter, ScheduleField
+from keras_demon.optimizers.demon import DemonFields, demon_schedule
 from keras_demon.optimizers.sgd import SGD
 from keras_demon.registry import register
 

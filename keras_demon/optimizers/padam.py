@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from keras import ops
 
-from keras_demon.base import Values
 from keras_demon.checks import Interval
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Values
 from keras_demon.optimizers.adam import Adam
 from keras_demon.registry import register
 from keras_demon.tensors import Tensor

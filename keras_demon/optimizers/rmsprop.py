@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from keras import ops
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer, Slots, Values
 from keras_demon.optimizers.moments import average, root
 from keras_demon.registry import register
 from keras_demon.tensors import Tensor

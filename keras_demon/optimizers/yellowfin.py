@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import BELOW_ONE, MOMENTUM, check_count
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer, Slots, Values
 from keras_demon.optimizers.moments import average, filled_share
 from keras_demon.registry import register
 from keras_demon.tensors import Tensor, working_dtype

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_demon
-from keras_demon import state
+from keras_demon.update import state
 from tests.keras_demon.support import assert_close, fit, numbers, small_model
 
 pytestmark = pytest.mark.every_backend
@@ -137,7 +137,7 @@ def test_no_more_slots_than_the_stock_optimizer(stock):
 def test_state_from_a_newer_release_is_refused(tmp_path, monkeypatch):
     model = trained()
     with monkeypatch.context() as patch:
-        patch.setattr("keras_demon.saving.FORMAT", 99)
+        patch.setattr("keras_demon.saving.archive.FORMAT", 99)
         model.save(tmp_path / "a.keras")
     with pytest.raises(ValueError, match="format 99"):
         keras.saving.load_model(tmp_path / "a.keras")

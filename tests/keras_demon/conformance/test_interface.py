@@ -35,7 +35,7 @@ def test_config_round_trip(name):
     assert type(copy) is type(original)
     assert copy.get_config() == original.get_config()
     assert copy.get_config().items() >= arguments.items()
-    assert copy.get_config().keys() <= keras_demon.arguments.names(
+    assert copy.get_config().keys() <= keras_demon.saving.arguments.names(
         type(copy), keras_demon.Optimizer
     )
     assert copy.signature() == original.signature()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_demon
-from keras_demon.step import Step
+from keras_demon.update.step import Step
 from tests.keras_demon import reference
 from tests.keras_demon.support import BACKEND, arrays, assert_close, numbers, variables
 

@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from keras_demon.backends.base import Device
-from keras_demon.state import Block
 from keras_demon.tensors import Tensor, working_dtype
+from keras_demon.update.state import Block
 
 
 class BlockRule:

@@ -7,8 +7,8 @@ from typing import Any
 from keras import ops
 
 from keras_demon.backends.base import Backend
-from keras_demon.state import State, path_of
 from keras_demon.tensors import Tensor
+from keras_demon.update.state import State, path_of
 
 
 def check_gradients(

@@ -6,10 +6,10 @@ from typing import Any
 from keras import ops
 
 from keras_demon.backends.base import Device, Slices
-from keras_demon.clipping import Clipping
-from keras_demon.rule import BlockRule
-from keras_demon.state import Block
 from keras_demon.tensors import Tensor, Variable
+from keras_demon.update.block_rule import BlockRule
+from keras_demon.update.clipping import Clipping
+from keras_demon.update.state import Block
 
 # With fewer rows than this for each slice, a pass over all of them is quicker.
 ROWS_PER_SLICE = 8

@@ -10,11 +10,11 @@ import numpy as np
 from keras import ops
 
 from keras_demon.backends.base import Device, Job, Replicas, Slices
-from keras_demon.clipping import Clipping
-from keras_demon.rule import BlockRule
-from keras_demon.sparse import SparseUpdate
-from keras_demon.state import Block
 from keras_demon.tensors import Tensor, working_dtype
+from keras_demon.update.block_rule import BlockRule
+from keras_demon.update.clipping import Clipping
+from keras_demon.update.sparse import SparseUpdate
+from keras_demon.update.state import Block
 
 APART_FROM = 2**20
 

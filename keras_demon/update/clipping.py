@@ -6,8 +6,8 @@ from typing import Any
 from keras import ops
 
 from keras_demon.backends.base import Device
-from keras_demon.state import Block
 from keras_demon.tensors import Tensor, working_dtype
+from keras_demon.update.state import Block
 
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 

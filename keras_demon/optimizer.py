@@ -10,17 +10,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_demon import arguments, backends, keras_hooks, saving
+from keras_demon import backends
 from keras_demon.backends.base import Shape
 from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
-from keras_demon.clipping import CLIPPING
-from keras_demon.clock import Clock
-from keras_demon.gradients import check_gradients
-from keras_demon.hyperparameters import Hyperparameter
-from keras_demon.settings import Settings
-from keras_demon.state import State
-from keras_demon.step import Step
+from keras_demon.hooks import keras_hooks
+from keras_demon.hyperparameters.clock import Clock
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.hyperparameters.values import Settings
+from keras_demon.saving import archive, arguments
 from keras_demon.tensors import Tensor, Variable
+from keras_demon.update.clipping import CLIPPING
+from keras_demon.update.gradients import check_gradients
+from keras_demon.update.state import State
+from keras_demon.update.step import Step
 
 Slots: TypeAlias = dict[str, Tensor]
 Values: TypeAlias = Any  # This step's hyperparameters as attributes, and `step`, counted from 1.
@@ -293,7 +295,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def slots_of(self, weight: Variable) -> dict[str, np.ndarray]:
         """What the optimizer holds for `weight`, in that weight's shape."""
-        return saving.slots_of(self, *keras_hooks.weight_indices(self, [weight]))
+        return archive.slots_of(self, *keras_hooks.weight_indices(self, [weight]))
 
     # Running many trials on one compiled program.
 
@@ -344,10 +346,10 @@ class Optimizer(keras.optimizers.Optimizer):
         return optimizer
 
     def save_own_variables(self, store: Any) -> None:
-        saving.save(self, store)
+        archive.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._load_slots = saving.load(self, store, self._is_reloaded)
+        self._load_slots = archive.load(self, store, self._is_reloaded)
         self._finish_loading()
 
     def _finish_loading(self) -> None:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_demon import keras_hooks
-from keras_demon.hyperparameters import (
+from keras_demon.hooks import keras_hooks
+from keras_demon.hyperparameters.declarations import (
     Hyperparameter,
     Setting,
     describe,

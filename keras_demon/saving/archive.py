@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_demon import arguments
 from keras_demon.backends.base import Shape
-from keras_demon.state import path_of
+from keras_demon.saving import arguments
 from keras_demon.tensors import Variable
+from keras_demon.update.state import path_of
 
 FORMAT = 1  # Names have no dots, which tf.train.Checkpoint writes and reads in different ways.
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from keras_demon.base import Optimizer
 from keras_demon.checks import MOMENTUM
-from keras_demon.hyperparameters import ScheduleField
+from keras_demon.hyperparameters.declarations import ScheduleField
+from keras_demon.optimizer import Optimizer
 from keras_demon.schedules import Demon
 
 

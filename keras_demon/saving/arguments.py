@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_demon import keras_hooks
-from keras_demon.clipping import CLIPPING
-from keras_demon.hyperparameters import describe, form_of
+from keras_demon.hooks import keras_hooks
+from keras_demon.hyperparameters.declarations import describe, form_of
+from keras_demon.update.clipping import CLIPPING
 
 _SHARED_OPTIONS = (
     "scale_weight_decay",

@@ -5,8 +5,8 @@ from typing import Any
 
 from keras import ops
 
-from keras_demon import keras_hooks
 from keras_demon.checks import MAX_STEPS, check_count
+from keras_demon.hooks import keras_hooks
 from keras_demon.tensors import Tensor, Variable, working_dtype
 
 

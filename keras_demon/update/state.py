@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_demon import keras_hooks
 from keras_demon.backends.base import Shape
+from keras_demon.hooks import keras_hooks
 from keras_demon.tensors import Variable, working_dtype
 
 # A small tensor costs per operation and a large one per byte, so only small ones are packed.

@@ -9,6 +9,7 @@ from keras_demon.callbacks.logger import LogHyperparameters
 from keras_demon.callbacks.plateau import DecayOnPlateau, DemonOnPlateau
 from keras_demon.convert import from_keras
 from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.hyperparameters.multipliers import layerwise_decay
 from keras_demon.loss_scale import LossScaleOptimizer
 from keras_demon.models import evaluating, optimizers_of
 from keras_demon.optimizer import Optimizer
@@ -24,6 +25,7 @@ from keras_demon.optimizers.rmsprop import RMSprop
 from keras_demon.optimizers.sgd import SGD, SGDW
 from keras_demon.optimizers.yellowfin import YellowFin
 from keras_demon.registry import get, names, register
+from keras_demon.rule import Rule, Slot
 
 __all__ = [
     "QHM",
@@ -45,10 +47,13 @@ __all__ = [
     "Padam",
     "QHAdam",
     "RMSprop",
+    "Rule",
+    "Slot",
     "YellowFin",
     "evaluating",
     "from_keras",
     "get",
+    "layerwise_decay",
     "names",
     "optimizers_of",
     "register",

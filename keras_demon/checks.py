@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,15 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...] = (True, False)
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {choices}. Received: {name}={value!r}")
     return choices[choices.index(value)]
+
+
+def check_pattern(name: str, pattern: Any) -> str:
+    try:
+        return re.compile(pattern + "").pattern
+    except (re.error, TypeError) as error:
+        raise ValueError(
+            f"`{name}` takes regular expressions, and {pattern!r} is none: {error}."
+        ) from None
 
 
 def suggestion(typo: str, known: Iterable[str]) -> str:

@@ -1,42 +1,51 @@
-"""The base class: everything about an optimizer except its equations."""
+"""The Keras face of every optimizer: its constructor, `build`, `apply` and its config."""
 
 import functools
-import warnings
+import inspect
 from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_demon import backends
-from keras_demon.backends.base import Shape
+from keras_demon.backends.variables import Variables
 from keras_demon.checks import NON_NEGATIVE, POSITIVE, UNIT, check_choice, check_count, suggestion
 from keras_demon.hooks import keras_hooks
+from keras_demon.hooks.keras_hooks import KerasOptimizer
 from keras_demon.hyperparameters.clock import Clock
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.hyperparameters.values import Settings
-from keras_demon.saving import archive, arguments
-from keras_demon.tensors import Tensor, Variable
+from keras_demon.hyperparameters.exclusions import Exclusions
+from keras_demon.hyperparameters.multipliers import Given, Multipliers
+from keras_demon.hyperparameters.sources import form_of
+from keras_demon.hyperparameters.values import Hyperparameters
+from keras_demon.rule import ModelRule, slots_of
+from keras_demon.saving.archive import Archive
+from keras_demon.saving.entries import Entry, read
+from keras_demon.tensors import Tensor, Variable, path_of
+from keras_demon.update.blocks import form_blocks
 from keras_demon.update.clipping import CLIPPING
+from keras_demon.update.evaluation import Evaluation
 from keras_demon.update.gradients import check_gradients
+from keras_demon.update.plan import Options, Plan
 from keras_demon.update.state import State
-from keras_demon.update.step import Step
-
-Slots: TypeAlias = dict[str, Tensor]
-Values: TypeAlias = Any  # This step's hyperparameters as attributes, and `step`, counted from 1.
+from keras_demon.update.updater import Updater
 
 
-class Optimizer(keras.optimizers.Optimizer):
+class Optimizer(ModelRule, KerasOptimizer):
     """A Keras optimizer whose hyperparameters take schedules, and whose update is compiled.
 
-    A subclass declares its `Hyperparameter`s, and writes `slots` and `rule`. Every keras-demon
-    optimizer takes the arguments of `keras.optimizers.Optimizer`, and also:
+    A subclass declares its `Hyperparameter`s, and writes `slots` and `rule`: see `Rule`. Every
+    keras-demon optimizer takes the arguments of `keras.optimizers.Optimizer`, and also:
 
     Args:
         total_steps: The horizon that schedules stretch over, in calls of `apply`. Leave it out
             if `FitHorizon` sets it.
+        rate_multipliers: A dict from layers, or from patterns that are searched in the weights'
+            paths, to multipliers of the learning rate. The first match counts.
+        exclude_from_weight_decay: Patterns that are searched in the weights' paths, as in
+            tensorflow-addons.
         jit_compile: Whether to compile the update. "auto" means XLA on TensorFlow (wherever Keras
             allows it) and on JAX, and no compiler on torch, where True means `torch.compile`.
         scale_weight_decay: True, as in Keras, shrinks weights by `learning_rate * weight_decay`
@@ -59,8 +68,10 @@ class Optimizer(keras.optimizers.Optimizer):
         learning_rate: Any,
         *,
         total_steps: int | None = None,
+        rate_multipliers: Given | None = None,
         jit_compile: bool | str = "auto",
         weight_decay: Any = None,
+        exclude_from_weight_decay: Sequence[str] | None = None,
         scale_weight_decay: bool = True,
         clipnorm: Any = None,
         clipvalue: Any = None,
@@ -76,7 +87,7 @@ class Optimizer(keras.optimizers.Optimizer):
         for key, value in unknown.items():
             raise ValueError(
                 f"{type(self).__name__} has no argument {key}={value!r}. "
-                + suggestion(key, arguments.names(type(self), Optimizer))
+                + suggestion(key, self.argument_names())
             )
         limits = zip(CLIPPING, (clipnorm, clipvalue, global_clipnorm), strict=True)
         clipping = {key: None if limit == 0 else limit for key, limit in limits}
@@ -96,12 +107,20 @@ class Optimizer(keras.optimizers.Optimizer):
         )
         self.jit_compile = check_choice("jit_compile", jit_compile, ("auto", True, False))
         self.scale_weight_decay = check_choice("scale_weight_decay", scale_weight_decay)
-        self.exclude_from_weight_decay()  # Keras's record of them is then always there to read.
         self.backend = backends.current()
-        self.clock = Clock(self)
+        self._factory = Variables(self, self.backend)
+        self.clock = Clock(keras_hooks.apply_counter(self), self._factory, self._window)
         # A row each for DecayOnPlateau and DemonOnPlateau, so that every kind of save holds them.
-        self.plateaus = self.new_variable("plateaus", np.zeros((2, 3)), "float32")
-        self.settings = Settings(self)
+        self.plateaus = self._factory.add("plateaus", np.zeros((2, 3)), "float32")
+        self.hyperparameters = Hyperparameters(self.clock, self._factory, self._missing_slots)
+        self._multipliers = Multipliers(self._factory)
+        self._exclusions = Exclusions(self, exclude_from_weight_decay)
+        self._evaluation: Evaluation | None = None
+        self._updater = Updater(self._plan, lambda: self.variables, self.backend)
+        self.archive = Archive(
+            self.hyperparameters, self._multipliers, self.plateaus, self._describe
+        )
+        self.exclude_from_weight_decay()  # Keras's record of them is then always there to read.
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
         self.ema_momentum = ema_momentum
@@ -109,89 +128,70 @@ class Optimizer(keras.optimizers.Optimizer):
             setattr(self, key, limit)
         if total_steps is not None:
             self.total_steps = total_steps
-        self.settings.constructed["total_steps"] = repr(self.clock.given_horizon)
-        self._is_reloaded = False
-        self._undecayed_mask = np.zeros(0, bool)
-        self._load_slots: Callable[[], None] | None = None
-        self.backend.offer_to_checkpoints(self, "run")
+        self.hyperparameters.constructed["total_steps"] = repr(self.clock.given_horizon)
+        if rate_multipliers is not None:
+            self.set_rate_multipliers(rate_multipliers)
+        self._offer_to_checkpoints("run", self.archive.run_entries)
 
-    # What a rule defines.
-
-    def slots(self) -> dict[str, float]:
-        """The name and initial value of each tensor that the rule keeps per weight."""
-        return {}
-
-    def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
-        """The new weight and slots. It must work element by element, as weights may be packed."""
-        raise NotImplementedError
-
-    def prepare(self, h: Values) -> None:
-        """Add to `h` any scalars that `rule` would otherwise work out for every weight."""
-
-    def statistics(self) -> dict[str, Any]:
-        """The name and initial value of each array that the rule keeps for the whole model."""
-        return {}
-
-    def observe(self, old: Slots, gradients: list[Tensor], slots: list[Slots], h: Values) -> Slots:
-        """The new statistics, from all gradients, before any weight moves. It may change `h`."""
-        return {}
-
-    def rests(self) -> bool:
-        """Whether `rule` changes nothing where the gradient is 0, so that it can skip such rows."""
-        return False
-
-    def is_linear(self) -> bool:
-        """Whether `rule` has no slots, and only adds a multiple of the gradient to the weight."""
-        return False
+    @classmethod
+    def argument_names(cls) -> set[str]:
+        """All that its constructor takes."""
+        constructors = (vars(c).get("__init__") for c in cls.mro() if issubclass(c, Optimizer))
+        signatures = map(inspect.signature, filter(None, constructors))
+        parameters = (p for signature in signatures for p in signature.parameters.values())
+        return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} - {
+            "self"
+        }
 
     # Training.
-
-    @property
-    def observes(self) -> bool:
-        return type(self).observe is not Optimizer.observe
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         if self.built:  # Keras 3.15 would accept it, and the compiled update would not notice.
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
         super().exclude_from_weight_decay(var_list, var_names)
+        self._exclusions.listed = list(map(path_of, var_list or ()))
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
             return
-        self.backend.check_placement(list(variables))
-        if len(self._undecayed_mask) == len(variables):
-            self.exclude_from_weight_decay(list(compress(variables, self._undecayed_mask)))
-        elif len(self._undecayed_mask):
-            warnings.warn(
-                "The trainable weights differ from the saved optimizer's, so those that it "
-                "excluded from weight decay by `var_list` are no longer excluded.",
-                stacklevel=2,
-            )
-        with self.backend.variable_scope(), keras_hooks.without_stock_accumulators(self):
-            super().build(list(variables))
-        keras_hooks.check_after_build(self, list(variables))
-        self.state = State(self)
-        self.backend.offer_to_checkpoints(self, "slots")
-        self._finish_loading()
+        weights, backend = list(variables), self.backend
+        backend.check_placement(weights)
+        self._multipliers.check(weights)
+        with backend.variable_scope(), keras_hooks.without_stock_accumulators(self):
+            super().build(weights)
+        keras_hooks.check_after_build(self, weights, self.plateaus)
+        decays, averages = self._exclusions.build(weights), keras_hooks.moving_averages(self)
+        # Packed weights would have to share a rate.
+        blocks = form_blocks(self, weights, decays, backend, pack=not self._multipliers.are_on)
+        self.state = State(self, weights, blocks, averages, self._factory, self._window() > 1)
+        self._multipliers.build(weights)
+        if Evaluation.is_needed(blocks) and not self.use_ema:
+            self._evaluation = Evaluation(self, self.state, self.hyperparameters, backend)
+        with backend.variable_scope():
+            self.archive.attach(self.state, self._evaluation)
+        self._offer_to_checkpoints("slots", self.archive.slot_entries)
 
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
+        self.apply_if(None, grads, trainable_variables)
+
+    def apply_if(
+        self, go: Tensor | None, grads: Sequence[Tensor], weights: Sequence[Variable] | None
+    ) -> None:
+        """`apply`, but where `go` is a false tensor it changes nothing."""
         try:
-            self.backend.call_untouched(functools.partial(self._apply, grads, trainable_variables))
+            self.backend.call_untouched(functools.partial(self._apply, go, grads, weights))
         except Exception:
             keras_hooks.keep_model_usable()
             raise
 
-    def _apply(self, grads: Sequence[Tensor], weights: Sequence[Variable] | None) -> None:
+    def _apply(
+        self, go: Tensor | None, grads: Sequence[Tensor], weights: Sequence[Variable] | None
+    ) -> None:
         if len(grads) == 0:
             return
-        if not self.clock.has_horizon and (names := self.settings.needing_horizon):
-            raise ValueError(
-                f"{type(self).__name__} needs the length of the run to schedule `{names[0]}`. "
-                "Either pass `callbacks=[keras_demon.FitHorizon()]` to `fit`, or construct the "
-                "optimizer with `total_steps=epochs * steps_per_epoch`."
-            )
+        self.check_horizon()
         if weights is not None:
             self.build(weights)
             indices = keras_hooks.weight_indices(self, list(weights))
@@ -200,22 +200,35 @@ class Optimizer(keras.optimizers.Optimizer):
         else:
             raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
         gradients = check_gradients(self.state, self.backend, grads, indices)
-        given, self.clock.is_fresh = tuple(gradients), False
-        self.backend.run(
-            self,
-            (given, self.jit_compile, *arguments.options(self).values()),
-            functools.partial(Step, self, given),
-            list(gradients.values()),
-            self.settings.foreign_values(),
-        )
-        # Constraints are user code: they may read anything, so they stay outside the program.
-        updated = map(self.state.weights.__getitem__, given)
-        if constrained := [weight for weight in updated if weight.constraint is not None]:
-            self.backend.constrain(constrained)
+        self.clock.is_fresh = False
+        if go is not None and self.backend.branches_on_host:
+            if not go:
+                return
+            go = None
+        self._updater.step(gradients, go, self.jit_compile, tuple(self._options().values()))
+
+    def check_horizon(self) -> None:
+        if not self.clock.has_horizon and (names := self.hyperparameters.needing_horizon):
+            raise ValueError(
+                f"{type(self).__name__} needs the length of the run to schedule `{names[0]}`. "
+                "Either pass `callbacks=[keras_demon.FitHorizon()]` to `fit`, or construct the "
+                "optimizer with `total_steps=epochs * steps_per_epoch`."
+            )
+
+    def use_evaluation_weights(self) -> bool:
+        """Put the rule's evaluation weights in the model. Returns whether that changed it."""
+        return bool(self._evaluation and self.backend.call_untouched(self._evaluation.swap_in))
+
+    def use_training_weights(self) -> None:
+        """Undo `use_evaluation_weights` or `finalize_variable_values`, as `fit` does by itself."""
+        if self._evaluation:
+            self.backend.call_untouched(self._evaluation.swap_out)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        calls = self.clock.calls
-        if not self.use_ema or (self.backend.is_concrete(calls.value) and not calls.numpy()):
+        self.use_evaluation_weights()
+        if not self.use_ema:
+            return
+        if self.backend.is_concrete(self.clock.calls.value) and not self.clock.calls.numpy():
             return  # Before the first step the averages are zeros, and would wipe the weights.
         super().finalize_variable_values(var_list)
         # On JAX each weight now shares its average's buffer, which the next `fit` would free twice.
@@ -223,38 +236,19 @@ class Optimizer(keras.optimizers.Optimizer):
             if average is not None:
                 average.assign(ops.copy(average.value))
 
-    def new_variable(
-        self,
-        name: str,
-        value: Any,
-        dtype: str,
-        shape: Shape | None = None,
-        beside: Variable = None,
-        per_replica: bool = False,
-    ) -> Variable:
-        """A variable that holds `value`, placed and sharded like the weight `beside`.
+    def _window(self) -> int:
+        return self.gradient_accumulation_steps or 1
 
-        Each replica has its own value of a `per_replica` variable, and a save holds their sum.
-        """
-        shape = np.shape(value) if shape is None else shape
+    def _missing_slots(self) -> set[str]:
+        return self.state.missing_slots() if self.built else set()
 
-        def initial(shape: Shape, dtype: str) -> Tensor:
-            return ops.convert_to_tensor(np.full(shape, value, dtype), dtype)
+    def _options(self) -> dict[str, Any]:
+        """The arguments that are fixed in a compiled program."""
+        return {name: getattr(self, name) for name in (*self.options, *Options._fields)}
 
-        with self.backend.variable_scope(beside), keras.name_scope(self.name, caller=self):
-            variable = keras.Variable(
-                initial if np.any(value) else "zeros",
-                shape,
-                dtype,
-                trainable=False,
-                autocast=False,
-                aggregation="sum" if per_replica else "only_first_replica",
-                synchronization="on_read" if per_replica else "auto",
-                name=name,
-                layout=None if beside is None else keras_hooks.layout(beside),
-            )
-        keras_hooks.track(self, variable)
-        return variable
+    def _plan(self) -> Plan:
+        shared = Options(*(getattr(self, name) for name in Options._fields))
+        return Plan(self, self.state, self.hyperparameters, self._multipliers, shared)
 
     # Reading and changing a run.
 
@@ -265,24 +259,35 @@ class Optimizer(keras.optimizers.Optimizer):
 
     @total_steps.setter
     def total_steps(self, total_steps: int) -> None:
+        self.clock.given_horizon = check_count("total_steps", total_steps)
         self.clock.set_horizon(total_steps)
-        self.clock.given_horizon = int(total_steps)
 
     @property
     def needs_horizon(self) -> bool:
         """Whether any of its schedules stretches over the horizon."""
-        return bool(self.settings.needing_horizon)
+        return bool(self.hyperparameters.needing_horizon)
 
     def forget_horizon(self) -> None:
         """Drop a given `total_steps`, so that `FitHorizon` may set another."""
         self.clock.given_horizon = None
 
+    def set_rate_multipliers(self, rate_multipliers: Given) -> None:
+        """As the constructor's argument. It takes effect at once, in compiled programs too."""
+        self._multipliers.set(rate_multipliers)
+        self.hyperparameters.constructed.setdefault(
+            "rate_multipliers", self._multipliers.describe()
+        )
+
+    def rate_multiplier_of(self, weight: Variable) -> float:
+        index, values = self._index_of(weight), self._multipliers.values()
+        return values[index] if values else 1.0
+
     def current_values(self) -> dict[str, float]:
         """The learning rate, the momentum and whatever else is scheduled, for the next step."""
         values: dict[str, float] = {}
-        for name, setting in self.settings.items():
-            if setting.is_scheduled or name in ("learning_rate", self.momentum_name):
-                value = getattr(self, name)
+        for name, binding in self.hyperparameters.items():
+            if binding.is_scheduled or name in ("learning_rate", self.momentum_name):
+                value = self.hyperparameters.value(name)
                 if isinstance(value, tuple):
                     values |= {f"{name}_{i}": part for i, part in enumerate(value)}
                 else:
@@ -291,44 +296,57 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def preview(self, total_steps: int | None = None) -> dict[str, np.ndarray]:
         """Each hyperparameter's value at each step of a run, without training."""
-        return self.settings.preview(check_count("total_steps", total_steps or self.total_steps))
+        steps = check_count("total_steps", total_steps or self.total_steps)
+        return self.hyperparameters.preview(steps)
 
     def slots_of(self, weight: Variable) -> dict[str, np.ndarray]:
-        """What the optimizer holds for `weight`, in that weight's shape."""
-        return archive.slots_of(self, *keras_hooks.weight_indices(self, [weight]))
+        """What the optimizer holds for `weight`, unpacked."""
+        index = self._index_of(weight)
+        slots = self.state.slots_of(index, ops.convert_to_tensor(weight))
+        return self.archive.slots_of(index) | {n: ops.convert_to_numpy(x) for n, x in slots.items()}
+
+    def _index_of(self, weight: Variable) -> int:
+        if not self.built:
+            raise ValueError("Call `optimizer.build(model.trainable_variables)` first.")
+        return keras_hooks.weight_indices(self, [weight])[0]
 
     # Running many trials on one compiled program.
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for optimizers that differ only in run-time values."""
-        return arguments.signature(self)
+        forms = sorted((name, form_of(x.source)) for name, x in self.hyperparameters.items())
+        slots = {n: [getattr(x, "__qualname__", x) for x in s] for n, s in slots_of(self).items()}
+        spare = sorted(self.state.spare_slots()) if self.built else []
+        fixed = self._options(), slots, spare, self._exclusions.describe(), self._multipliers.are_on
+        return type(self), self.jit_compile, repr(fixed), *forms
 
     def take_hyperparameters(self, other: "Optimizer") -> None:
-        """Take the values and horizon of an optimizer with the same `signature`."""
+        """Take the values, multipliers and horizon of an optimizer with the same `signature`."""
         if other.signature() != self.signature():
             raise ValueError(f"Signatures differ: {other.signature()} and {self.signature()}")
-        for name, setting in other.settings.items():
-            setattr(self, name, setting.current_source())
-        if other.total_steps:
-            self.total_steps = other.total_steps
-        arguments.continue_run(self, arguments.identity(other, as_constructed=True))
-
-    @property
-    def state_variables(self) -> list[Variable]:
-        """The step count and the slots: what training has built up, whatever the schedules."""
-        return [self.clock.calls, *(self.state.variables if self.built else [])]
+        self._multipliers.take(other._multipliers)
+        for name, binding in other.hyperparameters.items():
+            self.hyperparameters.assign(name, binding.current_source())
+        self.clock.given_horizon = other.clock.given_horizon
+        self.clock.set_horizon(other.total_steps)
+        self.archive.continue_run(other.archive.identity(as_constructed=True))
 
     def reset(self) -> None:
-        """Go back to step 0, with the hyperparameters as they are now."""
-        for variable in (self.clock.calls, self.clock.start, self.plateaus):
-            variable.assign(np.zeros(tuple(variable.shape), variable.dtype))
+        """Be as a new optimizer, with the hyperparameters and `total_steps` as they are now."""
+        self.clock.reset()
+        self.plateaus.assign(np.zeros(tuple(self.plateaus.shape), "float32"))
         if self.built:
             self.state.reset()
 
     # Saving.
 
     def get_config(self) -> dict[str, Any]:
-        return arguments.serialize(self)
+        config = {"name": self.name, "total_steps": self.clock.given_horizon}
+        config |= {"jit_compile": self.jit_compile, **self._options()}
+        config |= dict.fromkeys(("weight_decay", *CLIPPING))
+        for name, binding in self.hyperparameters.items():
+            config[name] = keras.saving.serialize_keras_object(binding.current_source())
+        return config | self._exclusions.get_config() | self._multipliers.get_config()
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
@@ -339,30 +357,30 @@ class Optimizer(keras.optimizers.Optimizer):
             for key, value in config.items()
         }
         names, mask = (given.pop(key, []) for key in ("undecayed_names", "undecayed_mask"))
+        multipliers = given.pop("multiplier_list", None)
         optimizer = cls(**given)
         optimizer.exclude_from_weight_decay(var_names=names)
-        optimizer._undecayed_mask = np.array(mask, bool)
-        optimizer._is_reloaded = True
+        optimizer._exclusions.mask = list(map(bool, mask))
+        optimizer._multipliers.recall(multipliers)
+        optimizer.archive.is_reloaded = True
         return optimizer
 
     def save_own_variables(self, store: Any) -> None:
-        archive.save(self, store)
+        self.archive.save(store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._load_slots = archive.load(self, store, self._is_reloaded)
-        self._finish_loading()
-
-    def _finish_loading(self) -> None:
-        if self.built and self._load_slots:
-            load_slots, self._load_slots = self._load_slots, None
-            with self.backend.variable_scope():
-                load_slots()
+        with self.backend.variable_scope():
+            self.archive.load(store, self.name)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
         self.clock.notice_horizon()
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        if save_type == "checkpoint":
-            return self.backend.checkpoint_parts()
-        return super()._trackable_children(save_type, **kwargs)
+    def _describe(self) -> dict[str, str]:
+        return {n: repr(getattr(self, n)) for n in self.options} | {"class": type(self).__name__}
+
+    def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> None:
+        # The slots are a part of their own, so that a restore can wait for `build` to make them.
+        self.backend.offer_to_checkpoints(
+            self, part, lambda: read(entries()), lambda saved: self.archive.write(entries(), saved)
+        )

@@ -2,21 +2,33 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from keras import ops
 
-from keras_demon.tensors import Tensor, Variable
+from keras_demon.hooks.keras_hooks import KerasOptimizer
+from keras_demon.tensors import Shape, Tensor, Variable
 
-Shape: TypeAlias = tuple[int, ...]
-# Takes a list of gradients for each device, and the values of Keras's own schedules.
-Program: TypeAlias = Callable[[list[list[Tensor]], dict[str, Tensor]], None]
-Runner: TypeAlias = Callable[[list[Tensor], dict[str, Tensor]], None]
-# From the hyperparameters, a gradient and some variables' values to their new values.
-Rule: TypeAlias = Callable[..., list[Tensor]]
-Job: TypeAlias = tuple[Tensor, list[Variable]]  # A gradient, and the variables that it moves.
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+Site: TypeAlias = Hashable  # Where in one replica a variable is kept: a card, or the host.
+Scalars: TypeAlias = dict[str, Any]  # By name. They may be the host's copies: see `Device.peek`.
+# Takes a list of gradients for each device, and the values that the caller worked out.
+Program: TypeAlias = Callable[[list[list[Tensor]], Scalars], None]
+Runner: TypeAlias = Callable[[list[Tensor], Scalars], None]
+# From this step's values, a gradient and some variables' values to their new values.
+Equations: TypeAlias = Callable[..., list[Tensor]]
+
+
+class Job(NamedTuple):
+    """A gradient and the variables that it moves, after a `loose` tensor if there is one."""
+
+    gradient: Tensor
+    variables: list[Variable]
+    loose: Tensor | None = None
 
 
 class Slices(NamedTuple):
@@ -27,16 +39,18 @@ class Slices(NamedTuple):
 
 
 class Device:
-    """One copy of the weights and of the optimizer's variables."""
+    """One replica's copy of the weights and of the optimizer's variables."""
 
     uses_xla = False
+
+    # Variables.
 
     def own(self, variable: Variable) -> Variable:
         """This device's copy, in a form that a compiled function takes as an argument."""
         return variable
 
     def read(self, variable: Variable) -> Tensor:
-        return variable.value
+        return ops.convert_to_tensor(variable)
 
     def write(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
@@ -45,27 +59,61 @@ class Device:
         for variable, value in pairs:
             self.write(variable, value)
 
-    def rewrite(self, rule: Rule, h: Any, jobs: Sequence[Job]) -> None:
-        """Apply `rule`, which works element by element, for each job."""
-        for gradient, variables in jobs:
-            values = rule(h, gradient, *map(self.read, variables))
-            self.write_all(list(zip(variables, values, strict=True)))
+    def rewrite(self, equations: Equations, values: Scalars, jobs: Sequence[Job]) -> list[Tensor]:
+        """Carry out each job, and return the new values of the loose tensors."""
+        values, results = self.tensors(values), []
+        for gradient, variables, loose in jobs:
+            first = [] if loose is None else [loose]
+            new = equations(values, gradient, *first, *map(self.read, variables))
+            results += new[: len(first)]
+            self.write_all(list(zip(variables, new[len(first) :], strict=True)))
+        return results
 
-    def scope(self) -> contextlib.AbstractContextManager[Any]:
+    def rewrite_elements(
+        self, equations: Equations, values: Scalars, jobs: Sequence[Job]
+    ) -> list[Tensor]:
+        """As `rewrite`, for equations that work element by element."""
+        return self.rewrite(equations, values, jobs)
+
+    # Scalars.
+
+    def peek(self, variable: Variable) -> Any:
+        """A small variable's value, which an eager backend may give from a copy on the host."""
+        return self.read(variable)
+
+    def poke(self, variable: Variable, value: Any) -> None:
+        """Write a scalar that a `formula` gave."""
+        self.write(variable, value)
+
+    def formula(self, function: F) -> F:
+        """`function`, from scalars to scalars, in a form that takes what `peek` gives."""
+        return function
+
+    def tensors(self, scalars: T) -> T:
+        """With the host's numbers, other than counts, as tensors."""
+        return scalars
+
+    def equals(self, vector: Any) -> list[int]:
+        """For each element of a peeked vector, the first that is known to be equal to it."""
+        return list(range(vector.shape[0]))
+
+    # Programs.
+
+    def scope(self, site: Site) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, which may read and write variables, as one program."""
+    def bring(self, tensors: T, site: Site) -> T:
+        """Any structure of tensors, where operations at `site` can use them."""
+        return tensors
+
+    def compile(self, function: F) -> F:
+        """`function`, which may read and write the variables of one site, as one program."""
         return function
 
-    def formula(self, function: Callable[[], Any], variables: list[Variable]) -> Callable[[], Any]:
-        """`function`, which only reads `variables`, in the form that is quickest to call."""
-        return function
+    def choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
+        return then() if condition else other()
 
-    def choose(
-        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
-    ) -> None:
-        (then if condition else other)()
+    # Tensors.
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """`tensor`, which may be sparse, in another precision."""
@@ -102,65 +150,79 @@ class Replicas:
     def __init__(self, devices: Sequence[Device]) -> None:
         self.devices = list(devices)
 
+    @property
+    def sums_slices(self) -> bool:
+        """Whether `sum` takes sparse gradients."""
+        return True
+
     def sum(self, gradients: list[list[Tensor]]) -> list[list[Tensor]]:
         """From each device's gradients to each device's copy of their sum over all replicas."""
         return gradients
 
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        self.devices[0].choose(condition, action, lambda: None)
+
+class Target(NamedTuple):
+    """What a program may change, and whether it is to be compiled."""
+
+    weights: list[Variable]
+    variables: list[Variable]
+    sites: set[Site]  # Of the weights.
+    home: Site  # Of the clock and the hyperparameters.
+    jit_compile: bool | str
 
 
 class Backend:
-    """One optimizer's link to the backend. It keeps the programs made for that optimizer."""
+    """One optimizer's link to the backend."""
 
-    def __init__(self) -> None:
-        self._runners: dict[Hashable, Runner] = {}
+    branches_on_host = True  # It runs operation by operation, so Python can act on a value.
 
-    def run(
-        self,
-        optimizer: Any,
-        key: Hashable,
-        make_program: Callable[[Replicas], Program],
-        gradients: list[Tensor],
-        scheduled: dict[str, Tensor],
-    ) -> None:
-        """Run the program that `key` stands for, making it the first time."""
-        if key not in self._runners:
-            self._runners[key] = self._make_runner(optimizer, make_program)
-        self._runners[key](gradients, scheduled)
-
-    def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
+    def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
         program = make_program(Replicas([Device()]))
-        return lambda gradients, scheduled: program([gradients], scheduled)
+        return lambda gradients, given: program([gradients], given)
 
-    def call_untouched(self, function: Callable[[], None]) -> None:
+    def call_untouched(self, function: Callable[[], T]) -> T:
         """Call `function` with no rewriting of its source and no recording of gradients."""
-        function()
+        return function()
 
     def as_gradient(self, gradient: Any, shape: Shape) -> Tensor | None:
         """`gradient` as a tensor, or None if it cannot have this shape."""
         tensor = ops.convert_to_tensor(gradient)
         return tensor if tuple(tensor.shape) == shape else None
 
-    def constrain(self, weights: list[Variable]) -> None:
+    def constrain(self, weights: list[Variable], moved: Tensor | None) -> None:
         for weight in weights:
-            weight.assign(weight.constraint(weight))
+            weight.assign(select(moved, weight.constraint(weight), weight))
 
     def is_concrete(self, value: Tensor) -> bool:
         """Whether `value` holds numbers, and does not just stand for them in a trace."""
         return True
 
+    def site_of(self, variable: Variable) -> Site:
+        return None
+
     def variable_scope(self, beside: Variable = None) -> contextlib.AbstractContextManager[Any]:
+        """For making and setting variables, outside any trace, at the site of `beside`."""
         return contextlib.nullcontext()
 
     def check_placement(self, weights: list[Variable]) -> None:
-        """Refuse weights that live on other devices than the optimizer."""
+        """Refuse weights that are distributed in another way than the optimizer."""
 
-    def offer_to_checkpoints(self, optimizer: Any, part: str) -> None:
-        """Let the backend's own checkpoints see a `part` of the saved state."""
-
-    def checkpoint_parts(self) -> dict[str, Any]:
-        return {}
+    def offer_to_checkpoints(
+        self,
+        owner: KerasOptimizer,
+        name: str,
+        read: Callable[[], dict[str, Any]],
+        write: Callable[[Mapping[str, Any]], None],
+    ) -> None:
+        """Let the backend's own checkpoints see a part of the saved state."""
 
     def on_any_replica(self, flag: Tensor) -> Tensor:
         return flag
+
+
+def select(go: Tensor | None, new: Tensor, old: Tensor) -> Tensor:
+    """`new`, unless `go` is false. A branch would make the host wait for the device."""
+    return new if go is None else ops.where(go, new, old)
+
+
+def both(go: Tensor | None, flag: Tensor) -> Tensor:
+    return flag if go is None else ops.logical_and(go, flag)

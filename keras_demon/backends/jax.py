@@ -1,5 +1,6 @@
 """JAX: the whole update is one pure function of the variables' values."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,18 @@ from typing import Any
 import jax
 from keras import ops
 
-from keras_demon.backends.base import Backend, Device, Program, Replicas, Runner, Shape
-from keras_demon.hooks import keras_hooks
-from keras_demon.tensors import Tensor, Variable
+from keras_demon.backends.base import (
+    Backend,
+    Device,
+    Program,
+    Replicas,
+    Runner,
+    Scalars,
+    Site,
+    T,
+    Target,
+)
+from keras_demon.tensors import Shape, Tensor, Variable
 
 
 class _Values(Device):
@@ -26,38 +36,50 @@ class _Values(Device):
     def write(self, variable: Variable, value: Tensor) -> None:
         self.values[self._position[id(variable)]] = ops.cast(value, variable.dtype)
 
-    def choose(
-        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
-    ) -> None:
-        def branch(action: Callable[[], None], values: list[Tensor]) -> list[Tensor]:
-            self.values = list(values)
-            action()
-            return self.values
+    def bring(self, tensors: T, site: Site) -> T:
+        return tensors if self.uses_xla else jax.device_put(tensors, site or _first_device())
+
+    def choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
+        if not isinstance(condition, jax.core.Tracer):
+            return super().choose(condition, then, other)
+        before = self.values
+
+        def branch(action: Callable[[], T]) -> tuple[T, list[Tensor]]:
+            self.values = list(before)
+            return action(), self.values
 
         branches = (functools.partial(branch, action) for action in (then, other))
-        self.values = jax.lax.cond(condition, *branches, self.values)
+        result, self.values = jax.lax.cond(condition, *branches)
+        return result
+
+
+def _first_device() -> Any:
+    return jax.local_devices()[0]
 
 
 class JaxBackend(Backend):
-    def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
-        variables = keras_hooks.built_weights(optimizer) + optimizer.variables
-        device = _Values(variables, bool(optimizer.jit_compile))
+    branches_on_host = False
+
+    def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
+        variables = target.weights + target.variables
+        # One program cannot take arrays that are committed to different devices.
+        device = _Values(variables, bool(target.jit_compile) and len(target.sites) == 1)
         program = make_program(Replicas([device]))
 
         def changes(
-            values: list[Tensor], gradients: list[Tensor], scheduled: dict[str, Tensor]
+            values: list[Tensor], gradients: list[Tensor], given: Scalars
         ) -> dict[int, Tensor]:
             device.values = list(values)
-            program([gradients], scheduled)
+            program([gradients], given)
             results, device.values = device.values, []
             return {i: new for i, new in enumerate(results) if new is not values[i]}
 
         # Nothing is donated: the caller may still hold the old arrays.
-        compiled = jax.jit(changes) if optimizer.jit_compile else changes
+        compiled = jax.jit(changes) if device.uses_xla else changes
 
-        def run(gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+        def run(gradients: list[Tensor], given: Scalars) -> None:
             values = [variable.value for variable in variables]
-            for i, value in compiled(values, gradients, scheduled).items():
+            for i, value in compiled(values, gradients, given).items():
                 variables[i].assign(value)
 
         return run
@@ -69,3 +91,14 @@ class JaxBackend(Backend):
 
     def is_concrete(self, value: Tensor) -> bool:
         return not isinstance(value, jax.core.Tracer)
+
+    def site_of(self, variable: Variable) -> Site:
+        value = variable.value
+        if not (self.is_concrete(value) and value.committed):
+            return None
+        first, *others = value.devices()
+        return None if others or first == _first_device() else first
+
+    def variable_scope(self, beside: Variable = None) -> contextlib.AbstractContextManager[Any]:
+        site = None if beside is None else self.site_of(beside)
+        return jax.default_device(site) if site else contextlib.nullcontext()

@@ -2,17 +2,26 @@
 
 import contextlib
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_demon.backends.base import Backend, Program, Replicas, Runner, Shape
-from keras_demon.backends.tensorflow_checkpoint import CheckpointPart
+from keras_demon.backends.base import (
+    Backend,
+    Program,
+    Replicas,
+    Runner,
+    Scalars,
+    Site,
+    T,
+    Target,
+    select,
+)
 from keras_demon.backends.tensorflow_replicas import TensorFlowReplicas, as_function, unwrap
-from keras_demon.hooks import keras_hooks
-from keras_demon.tensors import Tensor, Variable
+from keras_demon.hooks import keras_hooks, tensorflow_hooks
+from keras_demon.hooks.keras_hooks import KerasOptimizer
+from keras_demon.tensors import Shape, Tensor, Variable
 
 _SUPPORTED = (
     tf.distribute.MirroredStrategy,
@@ -27,7 +36,7 @@ def _use_xla(jit_compile: bool | str) -> bool:
         return bool(jit_compile)
     # The two cases in which Keras turns XLA down.
     apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
-    return not (apple_gpu or is_op_determinism_enabled())
+    return not (apple_gpu or tensorflow_hooks.is_op_determinism_enabled())
 
 
 def _for_eager_calls(program: Program, one_device: bool) -> Program:
@@ -35,16 +44,15 @@ def _for_eager_calls(program: Program, one_device: bool) -> Program:
     function = as_function(program, reduce_retracing=True)  # The number of slices varies.
     by_dtypes: dict[tuple[Any, ...], Any] = {}
 
-    def call(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
-        flat = [*gradients[0], *(scheduled[name] for name in sorted(scheduled))]
+    def call(gradients: list[list[Tensor]], given: Scalars) -> None:
+        flat = [*gradients[0], *(given[name] for name in sorted(given))]
         dense = all(isinstance(x, tf.Tensor) for x in flat)
         if not (dense and one_device) or tf.config.functions_run_eagerly():
-            return function(gradients, scheduled)
+            return function(gradients, given)
         dtypes = tuple(x.dtype for x in flat)  # The shapes are the weights'.
         if dtypes not in by_dtypes:
-            by_dtypes[dtypes] = function.get_concrete_function(gradients, scheduled)
-        concrete = by_dtypes[dtypes]
-        concrete._call_flat(flat, concrete.captured_inputs)
+            by_dtypes[dtypes] = function.get_concrete_function(gradients, given)
+        tensorflow_hooks.call_flat(by_dtypes[dtypes], flat)
 
     return call
 
@@ -60,49 +68,48 @@ def _current_strategy() -> Any:
 
 
 class TensorFlowBackend(Backend):
+    branches_on_host = False
+
     def __init__(self) -> None:
-        super().__init__()
         self._strategy = _current_strategy()
         self._count = self._strategy.num_replicas_in_sync
-        self._parts: dict[str, CheckpointPart] = {}
+        self._parts: dict[str, tensorflow_hooks.CheckpointPart] = {}
 
-    def _make_runner(self, optimizer: Any, make_program: Callable[[Replicas], Program]) -> Runner:
-        strategy, xla = self._strategy, _use_xla(optimizer.jit_compile)
+    def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
+        strategy, xla = self._strategy, _use_xla(target.jit_compile)
         local = range(len(strategy.extended.worker_devices) if self._count > 1 else 1)
         together = make_program(TensorFlowReplicas(strategy, local, xla))
         traced = _for_eager_calls(together, one_device=self._count == 1)
         alone: dict[int, Program] = {}
 
-        def run_together(gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
-            eager = tf.executing_eagerly() and optimizer.jit_compile is not False
-            (traced if eager else together)(gradients, scheduled)
+        def run_together(gradients: list[list[Tensor]], given: Scalars) -> None:
+            eager = tf.executing_eagerly() and target.jit_compile is not False
+            (traced if eager else together)(gradients, given)
 
-        def merged(_: Any, gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+        def merged(_: Any, gradients: list[Tensor], given: Scalars) -> None:
             unpack = strategy.experimental_local_results
             copies = zip(*(_for_each(unpack(x), len(local)) for x in gradients), strict=True)
-            first = {name: unpack(value)[0] for name, value in scheduled.items()}
+            first = {name: unpack(value)[0] for name, value in given.items()}
             run_together([list(own) for own in copies], first)
 
-        def run(gradients: list[Tensor], scheduled: dict[str, Tensor]) -> None:
+        def run(gradients: list[Tensor], given: Scalars) -> None:
             self._check_caller()
             if self._count == 1:
-                run_together([gradients], scheduled)
+                run_together([gradients], given)
             elif not self._in_replica():
                 # One gradient for the whole model: each replica brings an equal share.
                 with strategy.scope():
-                    merged(
-                        strategy, [tf.scalar_mul(1 / self._count, g) for g in gradients], scheduled
-                    )
-            elif not tf.__internal__.distribute.strategy_supports_no_merge_call():
+                    merged(strategy, [tf.scalar_mul(1 / self._count, g) for g in gradients], given)
+            elif not tensorflow_hooks.strategy_supports_no_merge_call():
                 _check_loss_scaling(replicas_decide_apart=self._count > len(local))
-                tf.distribute.get_replica_context().merge_call(merged, (gradients, scheduled))
+                tf.distribute.get_replica_context().merge_call(merged, (gradients, given))
             else:
                 _check_loss_scaling(replicas_decide_apart=True)
                 replica = tf.distribute.get_replica_context().replica_id_in_sync_group
                 index = int(tf.get_static_value(replica)) % len(local)
                 if index not in alone:
                     alone[index] = make_program(TensorFlowReplicas(strategy, [index], xla))
-                alone[index]([gradients], scheduled)
+                alone[index]([gradients], given)
 
         return run
 
@@ -127,8 +134,8 @@ class TensorFlowBackend(Backend):
             strategy = weight.distribute_strategy if mirrored else _NoStrategy
             self._check_same(strategy, f"the weight {weight.name} under")
 
-    def call_untouched(self, function: Callable[[], None]) -> None:
-        tf.autograph.experimental.do_not_convert(function)()
+    def call_untouched(self, function: Callable[[], T]) -> T:
+        return tf.autograph.experimental.do_not_convert(function)()
 
     def as_gradient(self, gradient: Any, shape: Shape) -> Tensor | None:
         if isinstance(gradient, tf.IndexedSlices):
@@ -145,25 +152,29 @@ class TensorFlowBackend(Backend):
             tf.ensure_shape(gradient, shape) if gradient.shape.is_compatible_with(shape) else None
         )
 
-    def constrain(self, weights: list[Variable]) -> None:
-        def constrain_copies(strategy: Any) -> None:
+    def constrain(self, weights: list[Variable], moved: Tensor | None) -> None:
+        def constrain_copies(strategy: Any, moved: Tensor | None) -> None:
+            go = strategy.experimental_local_results(moved)[0]
             for weight in weights:
                 strategy.extended.update(
                     unwrap(weight),
-                    lambda own, constraint: own.assign(constraint(own)),
+                    lambda own, constraint: own.assign(select(go, constraint(own), own)),
                     args=(weight.constraint,),
                     group=False,
                 )
 
         if self._count == 1:
-            super().constrain(weights)
+            super().constrain(weights, moved)
         elif self._in_replica():
-            tf.__internal__.distribute.interim.maybe_merge_call(constrain_copies, self._strategy)
+            tensorflow_hooks.maybe_merge_call(constrain_copies, self._strategy, moved)
         else:
-            constrain_copies(self._strategy)
+            constrain_copies(self._strategy, moved)
 
     def is_concrete(self, value: Tensor) -> bool:
         return tf.executing_eagerly()
+
+    def site_of(self, variable: Variable) -> Site:
+        return unwrap(variable).device if self._count == 1 else None
 
     @contextlib.contextmanager
     def variable_scope(self, beside: Variable = None) -> Iterator[None]:
@@ -171,16 +182,18 @@ class TensorFlowBackend(Backend):
             if not tf.distribute.has_strategy():
                 stack.enter_context(self._strategy.scope())
             if beside is not None and self._count == 1:
-                stack.enter_context(tf.device(unwrap(beside).device))
+                stack.enter_context(tf.device(self.site_of(beside)))
             yield
 
-    def offer_to_checkpoints(self, optimizer: Any, part: str) -> None:
-        self._parts[part] = CheckpointPart(optimizer, part)
-        with tf.init_scope():  # Tracking carries out a restore that was waiting for this part.
-            optimizer._track_trackable(self._parts[part], part, overwrite=True)
-
-    def checkpoint_parts(self) -> dict[str, Any]:
-        return dict(self._parts)
+    def offer_to_checkpoints(
+        self,
+        owner: KerasOptimizer,
+        name: str,
+        read: Callable[[], dict[str, Any]],
+        write: Callable[[Mapping[str, Any]], None],
+    ) -> None:
+        self._parts[name] = tensorflow_hooks.CheckpointPart(read, write)
+        tensorflow_hooks.show_to_checkpoints(owner, self._parts)
 
     def on_any_replica(self, flag: Tensor) -> Tensor:
         if self._count == 1 or not self._in_replica():

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute.values import PerReplica
 
-from keras_demon.backends.base import Device, Replicas, Shape, Slices
-from keras_demon.tensors import Tensor, Variable
+from keras_demon.backends.base import Device, F, Replicas, Site, Slices, T
+from keras_demon.hooks import tensorflow_hooks
+from keras_demon.tensors import Shape, Tensor, Variable
 
 
 def as_function(function: Callable[..., Any], **options: bool) -> Any:
@@ -41,18 +41,14 @@ class TensorFlowDevice(Device):
         own = self.own(variable)
         own.assign(self.cast(value, own.dtype), read_value=False)
 
-    def scope(self) -> Any:
-        if self._strategy.num_replicas_in_sync == 1:
-            return super().scope()
-        return tf.device(self._strategy.extended.worker_devices[self._index])
+    def scope(self, site: Site) -> Any:
+        return tf.device(site or self._strategy.extended.worker_devices[self._index])
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(self, function: F) -> F:
         return as_function(function, jit_compile=True) if self.uses_xla else function
 
-    def choose(
-        self, condition: Tensor, then: Callable[[], None], other: Callable[[], None]
-    ) -> None:
-        tf.__internal__.smart_cond.smart_cond(condition, then, other)
+    def choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
+        return tensorflow_hooks.smart_cond(condition, then, other)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
@@ -96,12 +92,17 @@ class TensorFlowReplicas(Replicas):
         self._strategy = strategy
         self.count = strategy.num_replicas_in_sync
 
+    @property
+    def sums_slices(self) -> bool:
+        # A replica sums by itself in a step that XLA compiles, and XLA cannot gather slices.
+        return self.count == 1 or tf.distribute.in_cross_replica_context()
+
     def sum(self, gradients: list[list[Tensor]]) -> list[list[Tensor]]:
         if self.count == 1:
             return gradients
         if not tf.distribute.in_cross_replica_context():
             return [tf.distribute.get_replica_context().all_reduce("SUM", gradients[0])]
-        spread = [PerReplica(copies) for copies in zip(*gradients, strict=True)]
+        spread = [tensorflow_hooks.PerReplica(copies) for copies in zip(*gradients, strict=True)]
         sums = self._strategy.extended.batch_reduce_to("SUM", [(x, x) for x in spread])
         copies = map(self._strategy.experimental_local_results, sums)
         return [list(own) for own in zip(*copies, strict=True)]

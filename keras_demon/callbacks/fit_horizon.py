@@ -17,7 +17,7 @@ class HorizonCallback(OptimizerCallback):
 
     @property
     def steered(self) -> list[Optimizer]:
-        return [optimizer for optimizer in self.optimizers if optimizer.settings.needing_horizon]
+        return [optimizer for optimizer in self.optimizers if optimizer.needs_horizon]
 
     def count_steps(self, epochs: int) -> int:
         """The batches in so many epochs, checked against any horizon that the user gave."""

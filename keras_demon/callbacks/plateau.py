@@ -111,8 +111,8 @@ class DecayOnPlateau(_PlateauCallback):
         super().on_train_begin(logs)
         name = self.hyperparameter
         for optimizer in self.optimizers:
-            if name not in optimizer.settings or not isinstance(
-                optimizer.settings[name].source, float
+            if name not in optimizer.hyperparameters or not isinstance(
+                optimizer.hyperparameters[name].source, float
             ):
                 raise ValueError(
                     f"DecayOnPlateau needs {optimizer.name!r} to have a number as `{name}`."
@@ -121,7 +121,7 @@ class DecayOnPlateau(_PlateauCallback):
     def on_plateau(self, epoch: int) -> None:
         for optimizer in self.optimizers:
             # From the variable, as a resumed run must, so that the two agree to the last bit.
-            value = float(optimizer.settings[self.hyperparameter].variable.numpy())
+            value = float(optimizer.hyperparameters[self.hyperparameter].variable.numpy())
             setattr(optimizer, self.hyperparameter, value * self.factor)
 
 

@@ -4,12 +4,42 @@ import contextlib
 import copy
 import sys
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_demon.tensors import Variable
+from keras_demon.tensors import Tensor, Variable
+
+if TYPE_CHECKING:
+
+    class KerasOptimizer:
+        """Keras has no annotations, and mypy allows any attribute on a subclass of the unknown."""
+
+        name: str
+        built: bool
+        use_ema: bool
+        ema_overwrite_frequency: int | None
+        loss_scale_factor: float | None
+        gradient_accumulation_steps: int | None
+        iterations: Variable
+        variables: list[Variable]
+
+        def __init__(self, **arguments: Any) -> None: ...
+        def build(self, variables: Sequence[Variable]) -> None: ...
+        def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor, Variable]]) -> Any: ...
+        def stateless_apply(
+            self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+        ) -> tuple[list[Tensor], list[Tensor]]: ...
+        def scale_loss(self, loss: Tensor) -> Tensor: ...
+        def exclude_from_weight_decay(
+            self, var_list: Any = None, var_names: Any = None
+        ) -> None: ...
+        def finalize_variable_values(self, var_list: Sequence[Variable]) -> None: ...
+        def set_weights(self, weights: Sequence[Any]) -> None: ...
+        def get_config(self) -> dict[str, Any]: ...
+else:
+    KerasOptimizer = keras.optimizers.Optimizer
 
 
 def _private(owner: Any, name: str) -> Any:
@@ -26,7 +56,7 @@ def _changed(name: str) -> RuntimeError:
     )
 
 
-def check_after_build(optimizer: Any, weights: list[Variable]) -> None:
+def check_after_build(optimizer: KerasOptimizer, weights: list[Variable], own: Variable) -> None:
     """A private part that kept its name, but means another thing now, could update wrongly."""
     counter, averages = apply_counter(optimizer), moving_averages(optimizer)
     expectations = {
@@ -36,7 +66,7 @@ def check_after_build(optimizer: Any, weights: list[Variable]) -> None:
             for index, weight in zip(weight_indices(optimizer, weights), weights, strict=True)
         ),
         "_iterations": any(variable is counter for variable in optimizer.variables),
-        "_track_variable": any(variable is optimizer.plateaus for variable in optimizer.variables),
+        "_track_variable": any(variable is own for variable in optimizer.variables),
         "_model_variables_moving_average": len(averages) == len(weights) * optimizer.use_ema
         and all(x is None or x.shape == w.shape for x, w in zip(averages, weights, strict=False)),
     }
@@ -45,38 +75,43 @@ def check_after_build(optimizer: Any, weights: list[Variable]) -> None:
             raise _changed(f"Optimizer.{name}")
 
 
-def apply_counter(optimizer: Any) -> Variable:
+def apply_counter(optimizer: KerasOptimizer) -> Variable:
     """Counts calls of `apply`; the public `iterations` counts updates."""
     return _private(optimizer, "_iterations")
 
 
-def built_weights(optimizer: Any) -> list[Variable]:
+def own_variables(optimizer: KerasOptimizer) -> list[Variable]:
+    """Without those of the optimizers that it wraps."""
+    return list(_private(optimizer, "_variables"))
+
+
+def built_weights(optimizer: KerasOptimizer) -> list[Variable]:
     return list(_private(optimizer, "_trainable_variables"))
 
 
-def weight_indices(optimizer: Any, weights: list[Variable]) -> list[int]:
+def weight_indices(optimizer: KerasOptimizer, weights: list[Variable]) -> list[int]:
     _private(optimizer, "_check_variables_are_known")(weights)
     return list(map(_private(optimizer, "_get_variable_index"), weights))
 
 
-def decays(optimizer: Any, weight: Variable) -> bool:
+def decays(optimizer: KerasOptimizer, weight: Variable) -> bool:
     return _private(optimizer, "_use_weight_decay")(weight)
 
 
-def decay_exclusions(optimizer: Any) -> tuple[list[str], set[Any]]:
+def decay_exclusions(optimizer: KerasOptimizer) -> tuple[list[str], set[Any]]:
     """What `exclude_from_weight_decay` was given: name patterns, and the keys of weights."""
     pattern = _private(optimizer, "_exclude_from_weight_decay_pattern")
     keys = _private(optimizer, "_exclude_from_weight_decay")
     return [pattern.pattern] if pattern else [], set(keys)
 
 
-def copy_decay_exclusions(source: Any, target: Any) -> None:
+def copy_decay_exclusions(source: KerasOptimizer, target: KerasOptimizer) -> None:
     for name in ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay"):
         # A stock optimizer has these only once it has been given exclusions.
         setattr(target, name, copy.copy(getattr(source, name, _private(target, name))))
 
 
-def moving_averages(optimizer: Any) -> list[Variable | None]:
+def moving_averages(optimizer: KerasOptimizer) -> list[Variable | None]:
     """One per weight. They stay Keras's own, since `SwapEMAWeights` reaches for them."""
     if not optimizer.use_ema:
         return []
@@ -88,16 +123,16 @@ def layout(weight: Variable) -> Any:
     return _private(weight, "_layout") if isinstance(weight, keras.Variable) else None
 
 
-def track(optimizer: Any, variable: Variable) -> None:
+def track(optimizer: KerasOptimizer, variable: Variable) -> None:
     _private(optimizer, "_track_variable")(variable)
 
 
-def untrack(optimizer: Any, variable: Variable) -> None:
+def untrack(optimizer: KerasOptimizer, variable: Variable) -> None:
     _private(optimizer, "_untrack_variable")(variable)
 
 
 @contextlib.contextmanager
-def without_stock_accumulators(optimizer: Any) -> Iterator[None]:
+def without_stock_accumulators(optimizer: KerasOptimizer) -> Iterator[None]:
     """Stock `build` makes accumulators in the weights' precision, shared between replicas."""
     steps, optimizer.gradient_accumulation_steps = optimizer.gradient_accumulation_steps, None
     try:
@@ -106,7 +141,7 @@ def without_stock_accumulators(optimizer: Any) -> Iterator[None]:
         optimizer.gradient_accumulation_steps = steps
 
 
-def higher_is_better(model: Any, monitor: str, mode: str) -> bool:
+def higher_is_better(model: keras.Model, monitor: str, mode: str) -> bool:
     """The direction that Keras's own callbacks would take for this metric."""
     judge = keras.callbacks.EarlyStopping(monitor, mode=mode)
     judge.set_model(model)
@@ -120,13 +155,13 @@ def called_by_stock_loss_scaler() -> bool:
     return any(type(caller) is keras.optimizers.LossScaleOptimizer for caller in callers)
 
 
-def skip_to_epoch(model: Any, epoch: int) -> None:
+def skip_to_epoch(model: keras.Model, epoch: int) -> None:
     """Make the running `fit` start at `epoch`, as `BackupAndRestore` does."""
     _private(model, "_initial_epoch")
     model._initial_epoch = epoch
 
 
-def learning_rate_source(stock_optimizer: Any) -> Any:
+def learning_rate_source(stock_optimizer: KerasOptimizer) -> Any:
     """Its variable, schedule or function; the public attribute gives only the current value."""
     return _private(stock_optimizer, "_learning_rate")
 

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_demon.hooks import keras_hooks
-from keras_demon.hyperparameters.declarations import (
-    Hyperparameter,
-    Setting,
+from keras_demon.backends.variables import Variables
+from keras_demon.hyperparameters.clock import Clock
+from keras_demon.hyperparameters.sources import (
+    Binding,
     describe,
     form_of,
     is_foreign,
@@ -20,27 +20,33 @@ from keras_demon.hyperparameters.declarations import (
 from keras_demon.tensors import Tensor, Variable, working_dtype
 
 
-class Settings:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._by_name: dict[str, Setting] = {}
+class Hyperparameters:
+    """
+    Args:
+        missing_slots: Gives the slots that the rule asks for now, and was built without.
+    """
+
+    def __init__(
+        self, clock: Clock, variables: Variables, missing_slots: Callable[[], set[str]]
+    ) -> None:
+        self.clock, self._variables, self._missing_slots = clock, variables, missing_slots
+        self._by_name: dict[str, Binding] = {}
         self.constructed: dict[str, str] = {}  # Each hyperparameter as it was first given.
 
-    def __getitem__(self, name: str) -> Setting:
+    def __getitem__(self, name: str) -> Binding:
         return self._by_name[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
 
-    def items(self) -> ItemsView[str, Setting]:
+    def items(self) -> ItemsView[str, Binding]:
         return self._by_name.items()
 
     @property
     def needing_horizon(self) -> list[str]:
-        return [name for name, setting in self.items() if setting.needs_horizon]
+        return [name for name, binding in self.items() if binding.needs_horizon]
 
-    def assign(self, declared: Hyperparameter, source: Any) -> None:
-        name, optimizer = declared.name, self._optimizer
+    def assign(self, name: str, source: Any, fixed_form: bool = False) -> None:
         old = self._by_name.get(name)
         if old is None and source is None:
             return
@@ -54,80 +60,94 @@ class Settings:
                 f"set to {source}. Assign another schedule of that kind, or construct an "
                 "optimizer with a number for it (keras_demon.SGD and Adam take any mixture)."
             )
-        if optimizer.built or (old and declared.fixed_form):
+        if self._variables.are_final or (old and fixed_form):
             raise TypeError(
                 f"`{name}` cannot change from {describe(old and old.source)} to "
                 f"{describe(source)} on this optimizer: only its numbers can. Construct a new one."
             )
         if old and self._by_name.pop(name).variable is not None:
-            keras_hooks.untrack(optimizer, old.variable)
+            self._variables.remove(old.variable)
         if source is not None:
-            self._by_name[name] = Setting(source, self._make_variable(name, source))
+            self._by_name[name] = Binding(source, self._make_variable(name, source))
 
     def _make_variable(self, name: str, source: Any) -> Variable | None:
         if is_foreign(source) or numbers_in(source).size == 0:
             return None
-        return self._optimizer.new_variable(name, numbers_in(source), working_dtype())
+        return self._variables.add(name, numbers_in(source), working_dtype())
 
-    def _change_numbers(self, name: str, setting: Setting, source: Any) -> None:
-        before, setting.source = setting.source, source
-        optimizer = self._optimizer
-        if optimizer.built and (missing := optimizer.slots().keys() - optimizer.state.slot_names):
-            setting.source = before
+    def _change_numbers(self, name: str, binding: Binding, source: Any) -> None:
+        before, binding.source = binding.source, source
+        if missing := self._missing_slots():
+            binding.source = before
             raise ValueError(
                 f"{name}={source} needs the slot {missing.pop()!r}, which this optimizer left out "
                 f"because it was built with {name}={before}. Construct it with a non-zero value."
             )
-        if setting.variable is not None:
-            setting.variable.assign(numbers_in(source))
+        if binding.variable is not None:
+            binding.variable.assign(numbers_in(source))
+
+    # For a step.
 
     def foreign_values(self) -> dict[str, Tensor]:
         """Keras schedules and functions are user code: they run outside the compiled update."""
-        calls = self._optimizer.clock.calls
-        return {name: s.call_foreign(calls) for name, s in self.items() if is_foreign(s.source)}
+        calls = self.clock.calls
+        return {name: x.call_foreign(calls) for name, x in self.items() if is_foreign(x.source)}
 
-    def evaluate(self, read: Callable[[Variable], Tensor], *names: str) -> dict[str, Any]:
-        """The values for the next step of those `names` (or all) that are not foreign."""
-        position = self._optimizer.clock.position(read)
-        return {
-            name: s.evaluate(None if s.variable is None else read(s.variable), *position)
-            for name, s in self.items()
-            if not is_foreign(s.source) and (name in names or not names)
+    def inputs(self, read: Callable[[Variable], Any], *names: str) -> tuple[list[Any], Any]:
+        """What `evaluate` needs for those `names` (or all) that are not foreign."""
+        return list(map(read, self.clock.variables)), {
+            name: None if x.variable is None else read(x.variable)
+            for name, x in self.items()
+            if not is_foreign(x.source) and (name in names or not names)
         }
+
+    def evaluate(self, counts: list[Tensor], numbers: dict[str, Tensor]) -> dict[str, Any]:
+        """The values for the next update, with its number."""
+        position, updates = self.clock.position(*counts), self.clock.updates(counts[0])
+        values = {name: self[name].evaluate(held, *position) for name, held in numbers.items()}
+        return values | {"step": ops.cast(updates, working_dtype()) + 1, "_updates": updates}
+
+    def now(self) -> dict[str, Any]:
+        """All that `evaluate` gives, outside a step."""
+        return self.evaluate(*self.inputs(ops.convert_to_tensor)) | self.foreign_values()
+
+    # For the user.
 
     def value(self, name: str) -> Any:
         """What the optimizer's attribute gives: floats, or tensors inside a compiled function."""
         if name not in self:
             return None
-        setting, optimizer = self[name], self._optimizer
-        if is_foreign(setting.source):
-            value = setting.call_foreign(optimizer.clock.calls)
-        elif isinstance(setting.source, float):
-            value = setting.variable
+        binding = self[name]
+        if is_foreign(binding.source):
+            value = binding.call_foreign(self.clock.calls)
+        elif isinstance(binding.source, float):
+            value = binding.variable
         else:
-            value = self.evaluate(ops.convert_to_tensor, name)[name]
+            value = self.evaluate(*self.inputs(ops.convert_to_tensor, name))[name]
         if name == "learning_rate":  # As in Keras, where `learning_rate.assign` is in common use.
             return value
 
         def plain(part: Tensor) -> Any:
             tensor = ops.convert_to_tensor(part)
-            concrete = optimizer.backend.is_concrete(tensor)
+            concrete = self._variables.backend.is_concrete(tensor)
             return float(str(ops.convert_to_numpy(tensor))) if concrete else tensor
 
         return keras.tree.map_structure(plain, value)
 
     def preview(self, total_steps: int) -> dict[str, np.ndarray]:
-        def over_run(setting: Setting, part: Any) -> np.ndarray:
+        steps, window = np.arange(total_steps), self.clock.window()
+
+        def over_run(binding: Binding, part: Any) -> np.ndarray:
             if is_foreign(part):
-                steps = range(total_steps)
-                return np.array([ops.convert_to_numpy(setting.call_foreign(t)) for t in steps])
+                values = (binding.call_foreign(step) for step in range(total_steps))
+                return np.array(list(map(ops.convert_to_numpy, values)))
             if callable(part):
-                return part.values(total_steps)
+                return part.values(total_steps)[steps - steps % window]
             return np.full(total_steps, part, working_dtype())
 
         curves = {}
-        for name, setting in self.items():
-            source = setting.current_source()
-            columns = [over_run(setting, part) for part in parts_of(source)]
+        for name, binding in self.items():
+            source = binding.current_source()
+            columns = [over_run(binding, part) for part in parts_of(source)]
             curves[name] = np.stack(columns, axis=1) if isinstance(source, tuple) else columns[0]
         return curves

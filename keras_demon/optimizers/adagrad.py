@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 from keras_demon.checks import NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import root
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -25,6 +26,7 @@ class Adagrad(Optimizer):
     """
 
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     options = ("initial_accumulator_value", "epsilon_inside_root")
     presets: ClassVar = {
         "torch": {"initial_accumulator_value": 0, "epsilon": 1e-10, "epsilon_inside_root": False},

@@ -6,9 +6,10 @@ from keras import ops
 
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import average, filled_share, moment_slots, second_moment
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -30,6 +31,7 @@ class Adam(Optimizer):
     beta_1 = Hyperparameter(MOMENTUM)
     beta_2 = Hyperparameter(BELOW_ONE)
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     momentum_name = "beta_1"
     options: ClassVar[tuple[str, ...]] = ("amsgrad",)
     presets: ClassVar = {name: {"epsilon": 1e-8} for name in ("torch", "tensorflow", "dynet")}

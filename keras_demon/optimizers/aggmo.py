@@ -5,8 +5,9 @@ from typing import Any
 
 from keras_demon.checks import MOMENTUM
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -26,6 +27,7 @@ class AggMo(Optimizer):
     """
 
     betas = Hyperparameter(MOMENTUM, several=True)
+    elementwise = True
     momentum_name = "betas"
 
     def __init__(
@@ -35,7 +37,7 @@ class AggMo(Optimizer):
         self.betas = betas
 
     def slots(self) -> dict[str, float]:
-        return {f"velocity_{i}": 0.0 for i in range(len(self.settings["betas"].source))}
+        return {f"velocity_{i}": 0.0 for i in range(len(self.hyperparameters["betas"].source))}
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         new = {name: beta * v + g for (name, v), beta in zip(slots.items(), h.betas, strict=True)}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_demon.checks import MOMENTUM
-from keras_demon.hyperparameters.declarations import ScheduleField
+from keras_demon.hyperparameters.declarations import ScheduleField, momentum_schedule
 from keras_demon.optimizer import Optimizer
 from keras_demon.schedules import Demon
 
@@ -17,6 +17,6 @@ class DemonFields(Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         name = str(self.momentum_name)
-        decay = self.settings[name].current_source()
+        decay = momentum_schedule(self)
         spelt_out = {name: decay.initial, f"final_{name}": decay.final, "delay": decay.delay}
         return super().get_config() | spelt_out

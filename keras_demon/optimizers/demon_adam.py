@@ -4,10 +4,10 @@ from typing import Any
 
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter, ScheduleField
-from keras_demon.optimizer import Slots, Values
 from keras_demon.optimizers.demon import DemonFields, demon_schedule
 from keras_demon.optimizers.moments import filled_share, moment_slots, root, second_moment
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -42,6 +42,7 @@ class DemonAdam(DemonFields):
     beta_2 = Hyperparameter(BELOW_ONE)
     epsilon = Hyperparameter(NON_NEGATIVE)
     final_beta_1 = ScheduleField("final")
+    elementwise = True
     momentum_name = "beta_1"
     options = ("bias_correction", "amsgrad")
 

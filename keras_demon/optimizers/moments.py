@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_demon.optimizer import Slots, Values
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 

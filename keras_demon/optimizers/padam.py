@@ -6,9 +6,9 @@ from keras import ops
 
 from keras_demon.checks import Interval
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Values
 from keras_demon.optimizers.adam import Adam
 from keras_demon.registry import register
+from keras_demon.rule import Values
 from keras_demon.tensors import Tensor
 
 
@@ -26,6 +26,7 @@ class Padam(Adam):
     """
 
     partial = Hyperparameter(Interval(0, 0.5, "[]"))
+    elementwise = True
     options = ()
     presets: ClassVar = {}
 

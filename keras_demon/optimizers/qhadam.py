@@ -6,9 +6,10 @@ from keras import ops
 
 from keras_demon.checks import BELOW_ONE, FINITE, MOMENTUM, NON_NEGATIVE, UNIT
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import average, filled_share, moment_slots, second_moment
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -31,6 +32,7 @@ class QHAdam(Optimizer):
     nu_1 = Hyperparameter(FINITE)
     nu_2 = Hyperparameter(UNIT)
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     momentum_name = "beta_1"
 
     def __init__(

@@ -4,9 +4,10 @@ from typing import Any
 
 from keras_demon.checks import FINITE, MOMENTUM
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import average
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -27,6 +28,7 @@ class QHM(Optimizer):
 
     momentum = Hyperparameter(MOMENTUM)
     nu = Hyperparameter(FINITE)
+    elementwise = True
     momentum_name = "momentum"
 
     def __init__(

@@ -6,9 +6,10 @@ from keras import ops
 
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import average, root
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -31,6 +32,7 @@ class RMSprop(Optimizer):
     rho = Hyperparameter(BELOW_ONE)
     momentum = Hyperparameter(MOMENTUM)
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     momentum_name = "momentum"
     options = ("centered", "initial_accumulator_value", "epsilon_inside_root")
     presets: ClassVar = {
@@ -60,7 +62,7 @@ class RMSprop(Optimizer):
 
     def slots(self) -> dict[str, float]:
         slots = {"square": self.initial_accumulator_value} | ({"mean": 0} if self.centered else {})
-        return slots if self.settings["momentum"].source == 0 else slots | {"velocity": 0}
+        return slots if self.hyperparameters["momentum"].source == 0 else slots | {"velocity": 0}
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         new = {"square": average(slots["square"], g * g, h.rho)}

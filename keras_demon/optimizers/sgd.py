@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 from keras_demon.checks import MOMENTUM, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -27,6 +28,7 @@ class SGD(Optimizer):
     """
 
     momentum = Hyperparameter(MOMENTUM)
+    elementwise = True
     momentum_name = "momentum"
     options = ("nesterov",)
     presets: ClassVar = {"torch": {}, "tensorflow": {}, "dynet": {}}
@@ -39,7 +41,7 @@ class SGD(Optimizer):
         self.nesterov = check_choice("nesterov", nesterov)
 
     def slots(self) -> dict[str, float]:
-        return {} if self.settings["momentum"].source == 0 else {"velocity": 0.0}
+        return {} if self.hyperparameters["momentum"].source == 0 else {"velocity": 0.0}
 
     def rests(self) -> bool:
         return not self.slots()

@@ -7,9 +7,10 @@ from keras import ops
 
 from keras_demon.checks import BELOW_ONE, MOMENTUM, check_count
 from keras_demon.hyperparameters.declarations import Hyperparameter
-from keras_demon.optimizer import Optimizer, Slots, Values
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import average, filled_share
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor, working_dtype
 
 _TINY = 1e-18  # Keeps quotients finite when gradients vanish; its square still fits float32.
@@ -42,6 +43,7 @@ class YellowFin(Optimizer):
 
     momentum = Hyperparameter(MOMENTUM)
     beta = Hyperparameter(BELOW_ONE)
+    elementwise = True
     momentum_name = "momentum"
     options = ("window",)
 

@@ -1,38 +1,87 @@
-"""An optimizer's rule and weight decay, as one function of a block's values."""
+"""A rule, with weight decay and all else that goes round it, as one function of a block."""
 
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_demon.backends.base import Device
-from keras_demon.tensors import Tensor, working_dtype
-from keras_demon.update.state import Block
+from keras_demon.backends.base import Device, Scalars, T, both, select
+from keras_demon.rule import Slots, Values
+from keras_demon.tensors import Tensor, dtype_of, working_dtype
+from keras_demon.update.blocks import Block
+from keras_demon.update.plan import GO, Plan
+from keras_demon.update.state import started
+
+
+class _BranchingValues(Values):
+    """Where nothing is recorded or packed, periodic work can be left undone."""
+
+    def every(self, period: int, compute: Callable[[], T], otherwise: T) -> T:
+        due = self._updates % period == period - 1
+        return self._device.choose(due, compute, lambda: otherwise)
 
 
 class BlockRule:
     """Serves every block of one `Block.kind`."""
 
-    def __init__(self, optimizer: Any, block: Block, device: Device) -> None:
-        self._optimizer, self._block, self._device = optimizer, block, device
-        self.decays = block.decays and "weight_decay" in optimizer.settings
+    def __init__(self, plan: Plan, block: Block, device: Device) -> None:
+        self._block, self._rule, self._device = block, block.kind.rule, device
+        self._scales_decay = plan.options.scale_weight_decay
+        self.decays = block.kind.decays and "weight_decay" in plan.hyperparameters
 
-    def __call__(self, h: Any, gradient: Tensor, weight: Tensor, *slots: Tensor) -> list[Tensor]:
+    def __call__(
+        self, values: Scalars, gradient: Tensor, weight: Tensor, *slots: Tensor
+    ) -> list[Tensor]:
         """The new weight and slots, in the block's precision."""
-        weight = self._device.cast(weight, self._block.dtype)
-        if self.decays:
-            rate = h.learning_rate if self._optimizer.scale_weight_decay else 1
-            weight = weight - weight * (h.weight_decay * rate)
+        h, weight = self._values(values), self._device.cast(weight, self._block.dtype)
+        named = started(self._rule, dict(zip(self._block.slots, slots, strict=True)), weight)
+        new = self._checked(weight, *self._rule.rule(self._decay(weight, h), gradient, named, h))
+        go = values.get(GO)
+        if self._rule.skips_idle_rows:
+            across = tuple(range(1, len(gradient.shape)))
+            busy = ops.not_equal(gradient, 0)
+            go = both(go, ops.any(busy, axis=across, keepdims=True) if across else busy)
+        return [select(go, *pair) for pair in zip(new, (weight, *slots), strict=True)]
+
+    def _values(self, values: Scalars) -> Values:
+        values = in_precision(values, self._block.dtype)
+        if self._rule.elementwise:
+            return Values(**values)
+        return _BranchingValues(**values, _device=self._device)
+
+    def _decay(self, weight: Tensor, h: Values) -> Tensor:
+        if self._rule.owns_weight_decay and not self.decays:
+            h.weight_decay = h.shrinkage = 0 * h.learning_rate
+        elif self.decays:
+            shrinkage = h.weight_decay * h.learning_rate if self._scales_decay else h.weight_decay
+            if not self._rule.owns_weight_decay:
+                return weight - weight * shrinkage
+            h.shrinkage = shrinkage
         elif self._device.uses_xla:
             # XLA's CPU kernel for a lone addition is slower than for one with a product in it.
-            weight = weight * (1 + 0 * h.learning_rate)
-        named = dict(zip(self._block.slots, slots, strict=True))
-        weight, new = self._optimizer.rule(weight, gradient, named, h)
-        return [weight, *(new[name] for name in self._block.slots)]
+            return weight * (1 + 0 * h.learning_rate)
+        return weight
 
-    def hyperparameters(self, values: dict[str, Any]) -> SimpleNamespace:
-        """This step's `values` in the block's precision."""
-        if self._block.dtype != working_dtype():
-            values = keras.tree.map_structure(lambda x: ops.cast(x, self._block.dtype), values)
-        return SimpleNamespace(**values)
+    def _checked(self, old: Tensor, weight: Tensor, slots: Slots) -> list[Tensor]:
+        author = type(self._rule).__name__
+        if missing := [name for name in self._block.slots if name not in slots]:
+            raise ValueError(
+                f"The rule of {author} must return every slot, but left out {missing}."
+            )
+        if None not in old.shape and tuple(weight.shape) != tuple(old.shape):
+            raise ValueError(
+                f"The rule of {author} returned a weight of shape {tuple(weight.shape)} for one "
+                f"of shape {tuple(old.shape)}."
+            )
+        return [weight, *(slots[name] for name in self._block.slots)]
+
+
+def in_precision(values: Scalars, dtype: str) -> Scalars:
+    """`values`, with the floats among them in `dtype`."""
+
+    def cast(value: Any) -> Any:
+        is_float = hasattr(value, "dtype") and dtype_of(value).startswith("float")
+        return ops.cast(value, dtype) if is_float else value
+
+    return values if dtype == working_dtype() else keras.tree.map_structure(cast, values)

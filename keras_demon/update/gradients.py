@@ -7,8 +7,8 @@ from typing import Any
 from keras import ops
 
 from keras_demon.backends.base import Backend
-from keras_demon.tensors import Tensor
-from keras_demon.update.state import State, path_of
+from keras_demon.tensors import Tensor, path_of
+from keras_demon.update.state import State
 
 
 def check_gradients(

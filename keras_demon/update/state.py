@@ -1,107 +1,60 @@
 """What an optimizer keeps for the weights that it was built on."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import ItemsView
 from typing import Any
 
-import keras
 import numpy as np
+from keras import ops
 
-from keras_demon.backends.base import Shape
-from keras_demon.hooks import keras_hooks
-from keras_demon.tensors import Variable, working_dtype
+from keras_demon.backends.variables import Variables
+from keras_demon.rule import ModelRule, Rule, Slot, Slots, slots_of
+from keras_demon.tensors import Shape, Tensor, Variable, dtype_of, path_of, working_dtype
+from keras_demon.update.blocks import Block
 
-# A small tensor costs per operation and a large one per byte, so only small ones are packed.
-PACK_UP_TO = 4096
-PACK_AT_LEAST = 8
-
-
-@dataclass
-class Block:
-    """Weights that one call of the rule updates: a single one, or small ones end to end."""
-
-    indices: list[int]
-    shapes: list[Shape]
-    weight_dtype: str
-    decays: bool
-    overwritten: bool  # Its "gradient" is its next value, as for Keras's float8 scales.
-    slots: dict[str, Variable] = field(default_factory=dict)
-    accumulator: Variable | None = None
-
-    @cached_property
-    def dtype(self) -> str:
-        """The precision of its slots and arithmetic."""
-        return working_dtype(self.weight_dtype)
-
-    @property
-    def kind(self) -> tuple[str, bool]:
-        """Blocks of one kind go through the same equations."""
-        return self.weight_dtype, self.decays
-
-    @property
-    def is_packed(self) -> bool:
-        return len(self.indices) > 1
-
-    @cached_property
-    def shape(self) -> Shape:
-        return (sum(map(math.prod, self.shapes)),) if self.is_packed else self.shapes[0]
+# What a slot that starts from its weight holds until that weight's first step. Unlike a flag, it
+# follows its weight through packing, saving and freezing.
+UNSET = float(np.finfo("float32").min)
 
 
 class State:
-    def __init__(self, optimizer: Any) -> None:
-        self.weights = keras_hooks.built_weights(optimizer)
-        self.shapes = [tuple(weight.shape) for weight in self.weights]
-        self.averages = keras_hooks.moving_averages(optimizer)
-        self.slot_names = set(optimizer.slots())
-        self._initial = [(average, 0.0) for average in self.averages if average is not None]
-        self.statistics = {}
-        for name, value in optimizer.statistics().items():
-            variable = optimizer.new_variable(f"statistic_{name}", value, working_dtype())
-            self._initial.append((variable, value))
-            self.statistics[name] = variable
-        self.blocks = self._group(optimizer)
-        for block in self.blocks:
-            self._add_variables(optimizer, block)
+    def __init__(
+        self,
+        rule: ModelRule,
+        weights: list[Variable],
+        blocks: list[Block],
+        averages: list[Variable | None],
+        variables: Variables,
+        accumulates: bool,
+    ) -> None:
+        self.weights, self.blocks, self.averages = weights, blocks, averages
+        self.shapes = [tuple(weight.shape) for weight in weights]
+        self.block_of = {index: block for block in blocks for index in block.indices}
+        self._variables = variables
+        self._initial = [(average, 0.0) for average in averages if average is not None]
+        self.statistics = {
+            name: self.add(f"statistic_{name}", value, working_dtype())
+            for name, value in rule.statistics().items()
+        }
+        for block in blocks:
+            self._add_to_block(block, accumulates)
 
-    def _group(self, optimizer: Any) -> list[Block]:
-        singles, small = [], defaultdict(list)
-        for index, (weight, shape) in enumerate(zip(self.weights, self.shapes, strict=True)):
-            overwritten = getattr(weight, "overwrite_with_gradient", False)
-            decays = keras_hooks.decays(optimizer, weight)
-            dtype = keras.backend.standardize_dtype(weight.dtype)
-            block = Block([index], [shape], dtype, decays, overwritten)
-            if math.prod(shape) > PACK_UP_TO or overwritten or keras_hooks.layout(weight):
-                singles.append(block)
-            else:
-                device = getattr(getattr(weight, "value", weight), "device", None)
-                small[block.kind, str(device)].append(block)
-        packs = []
-        for blocks in small.values():
-            if len(blocks) < PACK_AT_LEAST:
-                singles += blocks
-            else:
-                indices = [block.indices[0] for block in blocks]
-                shapes = [self.shapes[index] for index in indices]
-                packs.append(Block(indices, shapes, *blocks[0].kind, False))
-        return sorted(singles + packs, key=lambda block: block.indices)
+    def add(self, name: str, value: Any, dtype: str, *placement: Any) -> Variable:
+        """A variable that `reset` puts back to `value`."""
+        variable = self._variables.add(name, value, dtype, *placement)
+        self._initial.append((variable, value))
+        return variable
 
-    def _add_variables(self, optimizer: Any, block: Block) -> None:
-        first = self.weights[block.indices[0]]
+    def _add_to_block(self, block: Block, accumulates: bool) -> None:
+        first, rule = self.weights[block.indices[0]], block.kind.rule
         label = f"pack_{block.indices[0]}" if block.is_packed else path_of(first).replace("/", "_")
-
-        def add(name: str, value: float, per_replica: bool = False) -> Variable:
-            variable = optimizer.new_variable(
-                f"{label}_{name}", value, block.dtype, block.shape, first, per_replica
-            )
-            self._initial.append((variable, value))
-            return variable
-
-        if not block.overwritten:
-            block.slots = {name: add(name, value) for name, value in optimizer.slots().items()}
-        if optimizer.gradient_accumulation_steps:
-            block.accumulator = add("gradient_accumulator", 0.0, per_replica=True)
+        for name, slot in {} if block.overwritten else slots_of(rule).items():
+            value = UNSET if callable(slot.initial) else slot.initial
+            shape = block.shape if slot.shape is None else _own_shape(rule, name, slot, block.shape)
+            block.slots[name] = self.add(f"{label}_{name}", value, block.dtype, shape, first)
+        if accumulates:
+            name = f"{label}_gradient_accumulator"
+            block.accumulator = self.add(name, 0.0, block.dtype, block.shape, first, True)
 
     def variables_of(self, block: Block) -> list[Variable]:
         """The weight and the slots of a block that is not packed."""
@@ -111,10 +64,62 @@ class State:
     def variables(self) -> list[Variable]:
         return [variable for variable, _ in self._initial]
 
+    def missing_slots(self) -> set[str]:
+        """Those that a rule asks for now, and did not when it was built."""
+        return {name for rule, slots in self._rules() for name in rule.slots().keys() - slots}
+
+    def spare_slots(self) -> set[str]:
+        """Those that a rule was built with, and no longer asks for."""
+        return {name for rule, slots in self._rules() for name in slots.keys() - rule.slots()}
+
+    def _rules(self) -> ItemsView[Rule, Slots]:
+        return {b.kind.rule: b.slots for b in self.blocks if not b.overwritten}.items()
+
+    def slots_of(self, index: int, weight: Tensor) -> Slots:
+        """One weight's slots, outside a step."""
+        block = self.block_of[index]
+        slots = {name: ops.convert_to_tensor(variable) for name, variable in block.slots.items()}
+        if block.is_packed:
+            part = _part_of(block, index)
+            slots = {name: ops.reshape(x[part], self.shapes[index]) for name, x in slots.items()}
+        return started(block.kind.rule, slots, ops.cast(weight, block.dtype))
+
+    def restart(self, index: int) -> None:
+        """Let the slots that start from a weight start from it again."""
+        block = self.block_of[index]
+        for name, slot in slots_of(block.kind.rule).items():
+            if callable(slot.initial):
+                values = np.array(block.slots[name].numpy())
+                values[_part_of(block, index) if block.is_packed else ...] = UNSET
+                block.slots[name].assign(values)
+
     def reset(self) -> None:
         for variable, value in self._initial:
-            variable.assign(np.full(tuple(variable.shape), value, working_dtype(variable.dtype)))
+            dtype = dtype_of(variable)
+            dtype = dtype if dtype.startswith("int") else working_dtype(dtype)
+            variable.assign(np.full(tuple(variable.shape), value, dtype))
 
 
-def path_of(weight: Variable) -> str:
-    return getattr(weight, "path", None) or weight.name.replace(":", "_")
+def started(rule: Rule, slots: Slots, weight: Tensor) -> Slots:
+    """`slots`, with those that are still unset worked out from `weight`."""
+    return slots | {
+        name: ops.where(
+            ops.equal(slots[name], UNSET), ops.cast(slot.initial(weight), weight.dtype), slots[name]
+        )
+        for name, slot in slots_of(rule).items()
+        if callable(slot.initial) and name in slots
+    }
+
+
+def _part_of(pack: Block, index: int) -> slice:
+    *before, own = map(math.prod, pack.shapes[: pack.indices.index(index) + 1])
+    return slice(sum(before), sum(before) + own)
+
+
+def _own_shape(rule: Rule, name: str, slot: Slot, shape: Shape) -> Shape:
+    if rule.elementwise or rule.skips_idle_rows or slot.shape is None:
+        raise ValueError(
+            f"Slot {name!r} of {type(rule).__name__} has a shape of its own, so that rule cannot "
+            "be `elementwise` or skip idle rows."
+        )
+    return tuple(slot.shape(shape))

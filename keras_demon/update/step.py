@@ -1,273 +1,233 @@
 """One call of `apply`: accumulate, sum over replicas, clip, decay, apply the rule, average."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
-import numpy as np
 from keras import ops
 
-from keras_demon.backends.base import Device, Job, Replicas, Slices
-from keras_demon.tensors import Tensor, working_dtype
-from keras_demon.update.block_rule import BlockRule
+from keras_demon.backends.base import Device, F, Replicas, Scalars, Slices, both, select
+from keras_demon.rule import Values, observes
+from keras_demon.tensors import Tensor
+from keras_demon.update.averages import averaging_values
 from keras_demon.update.clipping import Clipping
-from keras_demon.update.sparse import SparseUpdate
-from keras_demon.update.state import Block
-
-APART_FROM = 2**20
+from keras_demon.update.plan import GO, Plan
+from keras_demon.update.site import ByBlock, SiteUpdate
 
 
 class Step:
-    """Updates the weights with the given indices on every local device, in lockstep."""
+    """Updates the weights with the given indices on every local replica, in lockstep."""
 
-    def __init__(self, optimizer: Any, indices: Sequence[int], replicas: Replicas) -> None:
-        self._replicas = replicas
-        self._accumulation = optimizer.gradient_accumulation_steps
-        self._copies = [_DeviceStep(optimizer, indices, device) for device in replicas.devices]
-        if replicas.count > 1 and any(block.overwritten for block in optimizer.state.blocks):
+    def __init__(self, plan: Plan, indices: Sequence[int], replicas: Replicas) -> None:
+        self._replicas, self._home = replicas, plan.home
+        self._accumulates = bool(plan.options.gradient_accumulation_steps)
+        self._copies = [_ReplicaStep(plan, indices, device) for device in replicas.devices]
+        if replicas.count > 1 and any(block.overwritten for block in plan.state.blocks):
             raise ValueError("float8 training on several tf.distribute replicas is not supported.")
 
-    def __call__(self, gradients: list[list[Tensor]], scheduled: dict[str, Tensor]) -> None:
-        def update() -> None:
-            self._each(lambda copy, own: copy.update(own, scheduled), summed)
-            if not self._accumulation:
-                self._each(lambda copy: copy.finish(scheduled))
+    def __call__(self, gradients: list[list[Tensor]], given: Scalars) -> None:
+        if self._accumulates:
+            self._each(lambda copy, own: copy.accumulate(own, given.get(GO)), gradients)
+            self._update_if_due(given)
+        else:
+            given = self._update(self._each(_ReplicaStep.gather, gradients), given)
+        self._each(lambda copy: copy.finish(given))
 
-        def sum_and_update() -> None:
-            own = self._each(_DeviceStep.take_accumulated) if self._accumulation else gathered
-            summed[:] = self._each(_DeviceStep.settle, self._replicas.sum(own))
-            if self._replicas.count == 1:
-                update()
-            else:  # Keras's loss scaler sees only the first replica's overflow.
-                with first.device.scope():
-                    finite = first.is_finite(summed[0])
-                self._replicas.when(finite, update)
+    def _update_if_due(self, given: Scalars) -> None:
+        """The step's only branch. It spares all other calls the sum and the update."""
+
+        def update() -> None:
+            rest = {name: value for name, value in given.items() if name != GO}
+            self._update(self._each(_ReplicaStep.take_accumulated), rest)
 
         first = self._copies[0]
-        summed: list[list[Tensor]] = []
-        gathered = self._each(_DeviceStep.gather, gradients)
-        if self._accumulation:
-            self._each(lambda copy, own: copy.accumulate(copy.densify(own)), gathered)
-            self._replicas.when(first.ends_accumulation(), sum_and_update)
-            self._each(lambda copy: copy.finish(scheduled))
-        else:
-            sum_and_update()
+        with first.device.scope(self._home):
+            due = both(given.get(GO), first.ends_window())
+        first.device.choose(due, update, lambda: None)
+
+    def _update(self, gradients: list[ByBlock], given: Scalars) -> Scalars:
+        if self._replicas.count > 1:
+            if not self._replicas.sums_slices:
+                gradients = self._each(_ReplicaStep.densify, gradients)
+            sums = self._replicas.sum([list(own.values()) for own in gradients])
+            gradients = [dict(zip(gradients[0], own, strict=True)) for own in sums]
+        gradients = self._each(_ReplicaStep.settle, gradients)
+        if self._replicas.count > 1:
+            first = self._copies[0]
+            with first.device.scope(self._home):
+                given = given | {GO: both(given.get(GO), first.is_finite(gradients[0]))}
+        self._each(lambda copy, own: copy.update(own, given), gradients)
+        return given
 
     def _each(self, action: Callable[..., Any], *arguments: list[Any]) -> list[Any]:
         results = []
         for copy, *own in zip(self._copies, *arguments, strict=True):
-            with copy.device.scope():
+            with copy.device.scope(self._home):
                 results.append(action(copy, *own))
         return results
 
 
-class _DeviceStep:
-    """One device's share of a step. After `gather`, gradients come one per block."""
+class _ReplicaStep:
+    """One replica's share of a step. After `gather`, gradients come one per block.
 
-    def __init__(self, optimizer: Any, indices: Sequence[int], device: Device) -> None:
-        self.device = device
-        self._optimizer, self._state = optimizer, optimizer.state
-        self._accumulation = optimizer.gradient_accumulation_steps
-        self._clipping = Clipping(optimizer, device)
-        self._place = {index: place for place, index in enumerate(indices)}
-        self._blocks = [b for b in self._state.blocks if any(i in self._place for i in b.indices)]
-        moved = (block for block in self._blocks if not block.overwritten)
-        self._rules = {block.kind: BlockRule(optimizer, block, device) for block in moved}
-        self._evaluate = device.formula(self._evaluate_settings, self._setting_variables())
-        self.accumulate = device.compile(self._accumulate)
+    A program can reach the variables of one site only. So it is all one program if the weights
+    are where the clock is, and otherwise each stage is one, at each site.
+    """
+
+    def __init__(self, plan: Plan, indices: Sequence[int], device: Device) -> None:
+        self.device, self._plan, self._clock = device, plan, plan.hyperparameters.clock
+        self._clipping, self._observes = Clipping(plan, device), observes(plan.rule)
+        self._indices, by_site = indices, defaultdict(list)
+        for block in plan.state.blocks:
+            by_site[block.kind.site].append(block)
+        self._sites = [SiteUpdate(plan, blocks, indices, device) for blocks in by_site.values()]
+        self._is_spread = any(site != plan.home for site in by_site)
+        self._stages: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._evaluate = device.formula(plan.hyperparameters.evaluate)
+        self._count = device.formula(self._next_count)
+        self._is_due = device.formula(self._clock.ends_window)
         self._finite = device.compile(self._all_finite)
-        self._apply_rule = device.compile(self._apply_rule_to_blocks)
-        self._average = device.compile(self._average_weights)
-        self._apart = self._choose_blocks_apart() if device.uses_xla else {}
-        self._sparse: dict[int, SparseUpdate] = {}
+        self._accumulate = self._whole(self._accumulate_dense)
+        self._move = self._whole(self._move_dense)
+        self._average = self._whole(self._average_weights)
 
-    def _choose_blocks_apart(self) -> dict[int, Callable[..., None]]:
-        """A large weight gets a program of its own, in which its passes follow one another while
-        it is still in the cache. Not if its gradient is rescaled, which would add two passes."""
-        programs = {
-            kind: self.device.compile(functools.partial(self._apply_rule_apart, rule))
-            for kind, rule in self._rules.items()
-        }
-        return {
-            place: programs[block.kind]
-            for place, block in enumerate(self._blocks)
-            if math.prod(block.shape) >= APART_FROM
-            and not (block.is_packed or block.overwritten or self._clipping.changes_gradients)
-        }
+    def _whole(self, function: F) -> F:
+        return function if self._is_spread else self.device.compile(function)
 
-    def gather(self, gradients: list[Tensor]) -> list[Tensor]:
-        device, places = self.device, self._place
+    def _stage(self, where: SiteUpdate | None, function: F) -> F:
+        """A part of what `_whole` was given, to run at a site, or else at home."""
+        if not self._is_spread:
+            return function
+        if function not in self._stages:
+            self._stages[function] = self.device.compile(function)
+        return self._at(where, cast(F, self._stages[function]))
 
-        def of_block(block: Block) -> Tensor:
-            dtype = block.dtype
-            parts = [
-                device.cast(gradients[places[index]], dtype)
-                if index in places
-                else ops.zeros(self._state.shapes[index], dtype)
-                for index in block.indices
-            ]
-            if block.is_packed:
-                return device.join(list(map(device.dense, parts, block.shapes)))
-            return parts[0]
+    def _at(self, where: SiteUpdate | None, function: F) -> F:
+        if not self._is_spread:
+            return function
+        site = self._plan.home if where is None else where.site
 
-        return list(map(of_block, self._blocks))
+        def call(*arguments: Any) -> Any:
+            with self.device.scope(site):
+                return function(*self.device.bring(arguments, site))
 
-    def densify(self, gradients: list[Tensor]) -> list[Tensor]:
-        return [self.device.dense(g, b.shape) for g, b in zip(gradients, self._blocks, strict=True)]
+        return cast(F, call)
 
-    def settle(self, gradients: list[Tensor]) -> list[Tensor | Slices]:
-        """Each gradient as a dense tensor, or as the slices that `update` will work from."""
-        if self._optimizer.observes:
-            return self.densify(gradients)
-        return [
-            self.device.slices(gradient) or self.device.dense(gradient, block.shape)
-            for block, gradient in zip(self._blocks, gradients, strict=True)
-        ]
+    # Gradients.
 
-    def _accumulate(self, gradients: list[Tensor]) -> None:
-        for block, gradient in zip(self._blocks, gradients, strict=True):
-            held = self.device.read(block.accumulator)
-            total = ops.maximum(held, gradient) if block.overwritten else held + gradient
-            self.device.write(block.accumulator, total)
+    def gather(self, gradients: list[Tensor]) -> ByBlock:
+        by_weight = dict(zip(self._indices, gradients, strict=True))
+        if not self._is_spread:
+            return self._sites[0].gather(by_weight)
+        return _merged(
+            self._at(site, site.gather)({index: by_weight[index] for index in site.given})
+            for site in self._sites
+        )
 
-    def ends_accumulation(self) -> Tensor:
-        return ops.equal((self._calls() + 1) % self._accumulation, 0)
+    def settle(self, gradients: ByBlock, keep_slices: bool = True) -> ByBlock:
+        settled: ByBlock = {}
+        for site in self._sites:
+            with self.device.scope(site.site):
+                settled |= site.settle(gradients, keep_slices and not self._observes)
+        return settled
 
-    def take_accumulated(self) -> list[Tensor]:
-        totals = [ops.copy(self.device.read(block.accumulator)) for block in self._blocks]
-        for block in self._state.blocks:
-            self.device.write(block.accumulator, ops.zeros(block.shape, block.dtype))
-        return totals
+    def densify(self, gradients: ByBlock) -> ByBlock:
+        return self.settle(gradients, keep_slices=False)
+
+    def accumulate(self, gradients: list[Tensor], go: Tensor | None) -> None:
+        self._accumulate(self.densify(self.gather(gradients)), go)
+
+    def _accumulate_dense(self, gradients: ByBlock, go: Tensor | None) -> None:
+        for site in self._sites:
+            self._stage(site, site.accumulate)(_share(site, gradients), go)
+
+    def ends_window(self) -> Tensor:
+        return self._is_due(self.device.peek(self._clock.calls))
+
+    def take_accumulated(self) -> ByBlock:
+        return _merged(self._at(site, site.take_accumulated)() for site in self._sites)
+
+    def is_finite(self, gradients: ByBlock) -> Tensor:
+        pad, parts = self.device.pad, gradients.values()
+        return self._finite([pad(g).values if isinstance(g, Slices) else g for g in parts])
 
     def _all_finite(self, gradients: list[Tensor]) -> Tensor:
         return ops.isfinite(sum(ops.cast(ops.sum(g * 0), "float32") for g in gradients))
 
-    def is_finite(self, gradients: list[Tensor | Slices]) -> Tensor:
-        pad = self.device.pad
-        return self._finite([pad(g).values if isinstance(g, Slices) else g for g in gradients])
+    # Weights.
 
-    def update(self, gradients: list[Tensor | Slices], scheduled: dict[str, Tensor]) -> None:
-        device, weights = self.device, self._state.weights
-        sparse = {place: g for place, g in enumerate(gradients) if isinstance(g, Slices)}
-        for place in sparse.keys() - self._sparse.keys():
-            block = self._blocks[place]
-            self._sparse[place] = SparseUpdate(self._optimizer, block, device, self._clipping)
-        measured = sparse if self._clipping.is_global else {}
-        norms = [self._sparse[place].squared_norm(slices) for place, slices in measured.items()]
-        dense = [None if place in sparse else g for place, g in enumerate(gradients)]
+    def update(self, gradients: ByBlock, given: Scalars) -> None:
+        dense, packs, norms = [], [], []
+        for site in self._sites:
+            own = _share(site, gradients)
+            dense.append({key: g for key, g in own.items() if not isinstance(g, Slices)})
+            packs.append(self._at(site, site.join_packs)())
+            for key in sorted(own.keys() - dense[-1].keys()) if self._clipping.is_global else ():
+                norms.append(self._at(site, site.sparse(key).squared_norm)(own[key]))
+        moved = self._move(dense, packs, norms, given)
+        for site, (after, values) in zip(self._sites, moved, strict=True):
+            if values:
+                self._at(site, site.move_the_rest)(_share(site, gradients), values)
+            self._at(site, site.split_packs)(after)
 
-        # Packing stays outside the compiled rule: there it would make XLA compile for seconds.
-        packs = [block for block in self._blocks if block.is_packed]
-        before = [device.join([device.read(weights[i]) for i in pack.indices]) for pack in packs]
-        after, values = self._apply_rule(dense, norms, before, scheduled)
-        for place, slices in sparse.items():
-            self._sparse[place](slices, values)
-        for place, program in self._apart.items():
-            if place not in sparse:
-                variables = self._state.variables_of(self._blocks[place])
-                program(list(map(device.own, variables)), gradients[place], values)
-        for pack, flat in zip(packs, after, strict=True):
-            parts = zip(pack.indices, device.split(flat, pack.shapes), strict=True)
-            device.write_all([(weights[i], part) for i, part in parts if i in self._place])
+    def _move_dense(
+        self, dense: list[ByBlock], packs: list[ByBlock], norms: list[Tensor], given: Scalars
+    ) -> list[tuple[ByBlock, dict[int, Scalars]]]:
+        sites, stage = self._sites, self._stage
+        if self._clipping.is_global:
+            own = (stage(s, s.squared_norms)(x) for s, x in zip(sites, dense, strict=True))
+            norms = [*itertools.chain(*own), *norms]
+        values, multipliers = stage(None, self._values)(norms, given)
+        if self._clipping.changes_gradients:
+            dense = [stage(s, s.clip)(x, values) for s, x in zip(sites, dense, strict=True)]
+        if self._observes:
+            slots = _merged(stage(s, s.read_slots)(x) for s, x in zip(sites, packs, strict=True))
+            values = stage(None, self._observe)(_merged(dense), slots, values)
+        return [
+            stage(site, site.move)(own, pack, values, multipliers)
+            for site, own, pack in zip(sites, dense, packs, strict=True)
+        ]
 
-    def _apply_rule_to_blocks(
-        self,
-        gradients: list[Tensor | None],
-        other_norms: list[Tensor],
-        packs: list[Tensor],
-        scheduled: dict[str, Tensor],
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Returns the new packed weights, and this step's values if any blocks are left over."""
-        device, clipping = self.device, self._clipping
-        h, kept = SimpleNamespace(**self._evaluate(), **scheduled), {}
-        for place, (block, gradient) in enumerate(zip(self._blocks, gradients, strict=True)):
-            if block.overwritten:
-                device.write(self._state.weights[block.indices[0]], gradient)
-            elif gradient is not None:
-                kept[place] = gradient
-        if clipping.is_global and (kept or other_norms):
-            clipping.measure([*map(clipping.squared_norm, kept.values()), *other_norms], h)
-        if clipping.changes_gradients:
-            kept = {place: clipping.apply(self._blocks[place], g, h) for place, g in kept.items()}
-        self._prepare(h, kept)
+    def _values(self, squared_norms: list[Tensor], given: Scalars) -> tuple[Scalars, Any]:
+        peek, multipliers = self.device.peek, self._plan.multipliers.variable
+        values = self._evaluate(*self._plan.hyperparameters.inputs(peek)) | given
+        if self._clipping.is_global:
+            values |= self._clipping.measure(squared_norms, values)
+        return values, None if multipliers is None else peek(multipliers)
 
-        in_kind = {kind: rule.hyperparameters(vars(h)) for kind, rule in self._rules.items()}
-        jobs: dict[tuple[str, bool], list[Job]] = {kind: [] for kind in self._rules}
-        results: list[Tensor] = []
-        for place, gradient in kept.items():
-            block = self._blocks[place]
-            if block.is_packed:
-                weight = packs[len(results)]
-                results.append(self._move_pack(block, in_kind[block.kind], gradient, weight))
-            elif place not in self._apart:
-                jobs[block.kind].append((gradient, self._state.variables_of(block)))
-        for kind, rule in self._rules.items():
-            device.rewrite(rule, in_kind[kind], jobs[kind])
-        left_over = self._apart or any(gradient is None for gradient in gradients)
-        return results, vars(h) if left_over else {}
+    def _observe(self, gradients: ByBlock, slots: ByBlock, values: Scalars) -> Scalars:
+        device, variables, keys = self.device, self._plan.state.statistics, sorted(slots)
+        h, old = Values(**device.tensors(values)), {n: device.read(v) for n, v in variables.items()}
+        new = self._plan.rule.observe(
+            old, [gradients[k] for k in keys], [slots[k] for k in keys], h
+        )
+        device.write_all(
+            [(variables[n], select(values.get(GO), x, old[n])) for n, x in new.items()]
+        )
+        return vars(h)
 
-    def _apply_rule_apart(
-        self, rule: BlockRule, variables: list[Any], gradient: Tensor, values: dict[str, Tensor]
-    ) -> None:
-        self.device.rewrite(rule, rule.hyperparameters(values), [(gradient, variables)])
+    def finish(self, given: Scalars) -> None:
+        if self._plan.state.averages:
+            self._average(given)
+        calls = self._clock.calls
+        self.device.poke(calls, self._count(self.device.peek(calls), given.get(GO)))
 
-    def _move_pack(self, block: Block, h: Any, gradient: Tensor, weight: Tensor) -> Tensor:
-        old = list(map(self.device.read, block.slots.values()))
-        weight, *new = self._rules[block.kind](h, gradient, weight, *old)
-        new = [self._only_where_given(block, *pair) for pair in zip(new, old, strict=True)]
-        self.device.write_all(list(zip(block.slots.values(), new, strict=True)))
-        return self.device.cast(weight, block.weight_dtype)
+    def _next_count(self, calls: Tensor, go: Tensor | None) -> Tensor:
+        return select(go, self._clock.after(calls), calls)
 
-    def _setting_variables(self) -> list[Any]:
-        clock, settings = self._optimizer.clock, self._optimizer.settings
-        numbers = [s.variable for _, s in settings.items() if s.variable is not None]
-        return [clock.calls, clock.start, clock.horizon, *numbers]
+    def _average_weights(self, given: Scalars) -> None:
+        values = self._stage(None, self._averaging_values)(given)
+        for site in self._sites:
+            self._stage(site, site.average)(values)
 
-    def _evaluate_settings(self) -> dict[str, Any]:
-        step = ops.cast(self._updates() + 1, working_dtype())
-        return self._optimizer.settings.evaluate(self.device.read) | {"step": step}
+    def _averaging_values(self, given: Scalars) -> Scalars:
+        return averaging_values(self._plan, self.device, given)
 
-    def _prepare(self, h: Any, gradients: dict[int, Tensor]) -> None:
-        read, variables = self.device.read, self._state.statistics
-        if self._optimizer.observes:
-            old = {name: read(variable) for name, variable in variables.items()}
-            blocks = (self._blocks[place] for place in gradients)
-            slots = [{name: read(v) for name, v in block.slots.items()} for block in blocks]
-            new = self._optimizer.observe(old, list(gradients.values()), slots, h)
-            for name, value in new.items():
-                self.device.write(variables[name], value)
-        self._optimizer.prepare(h)
 
-    def _only_where_given(self, block: Block, new: Tensor, old: Tensor) -> Tensor:
-        """A weight that has no gradient keeps its part of a packed slot."""
-        given = [index in self._place for index in block.indices]
-        if all(given):
-            return new
-        return ops.where(np.repeat(given, list(map(math.prod, block.shapes))), new, old)
+def _share(site: SiteUpdate, by_block: ByBlock) -> ByBlock:
+    return {key: by_block[key] for key in site.blocks}
 
-    def finish(self, scheduled: dict[str, Tensor]) -> None:
-        if self._state.averages:
-            self._average(scheduled)
-        self.device.write(self._optimizer.clock.calls, self._calls() + 1)
 
-    def _average_weights(self, scheduled: dict[str, Tensor]) -> None:
-        device, frequency = self.device, self._optimizer.ema_overwrite_frequency
-        values = self._optimizer.settings.evaluate(device.read, "ema_momentum") | scheduled
-        keep = values["ema_momentum"] * ops.cast(self._updates() > 0, working_dtype())
-        overwrite = frequency and ops.equal((self._updates() + 1) % frequency, 0)
-        for weight, average in zip(self._state.weights, self._state.averages, strict=True):
-            if average is not None:
-                cast = functools.partial(device.cast, dtype=working_dtype(weight.dtype))
-                now = cast(device.read(weight))
-                mean = now + cast(keep) * (cast(device.read(average)) - now)
-                device.write(average, mean)
-                if frequency:
-                    device.write(weight, ops.where(overwrite, mean, now))
-
-    def _calls(self) -> Tensor:
-        return self.device.read(self._optimizer.clock.calls)
-
-    def _updates(self) -> Tensor:
-        return self._calls() // self._accumulation if self._accumulation else self._calls()
+def _merged(parts: Iterable[ByBlock]) -> ByBlock:
+    return {key: value for part in parts for key, value in part.items()}

@@ -158,7 +158,7 @@ def clip(gradients, options):
     return gradients
 
 
-def trajectory(name, weights, batches, undecayed=(), constraints=None, **arguments):
+def trajectory(name, weights, batches, undecayed=(), constraints=None, multipliers=None, **arguments):
     """The weights after each batch of gradients. An argument may be a function of the step."""
     rule, defaults = RULES[name]
     arguments = defaults | arguments
@@ -171,24 +171,29 @@ def trajectory(name, weights, batches, undecayed=(), constraints=None, **argumen
         given = [i for i, g in enumerate(batch) if g is not None]
         for i in given:
             pending[i] += np.array(batch[i], "float64") / options["loss_scale_factor"] / window
-        if (call + 1) % window == 0:
-            gradients, t = clip({i: pending[i] for i in given}, options), (call + 1) // window
-            pending.clear()
-            now = {key: x(call) if callable(x) else x for key, x in arguments.items()}
-            now = tuner.tune(gradients, t) if tuner else now
-            decay = options["weight_decay"]
-            decay = decay(call) if callable(decay) else decay
-            for i, g in gradients.items():
-                if i not in undecayed:
-                    rate = now["learning_rate"] if options["scale_weight_decay"] else 1
-                    weights[i] = weights[i] * (1 - decay * rate)
-                weights[i] = weights[i] + rule(slots[i], g, t, call / options["total_steps"], **now)
+        if (call + 1) % window:
+            yield list(weights)
+            continue
+        # Accumulated batches are one batch, which comes when the first of them does.
+        gradients, t = clip({i: pending[i] for i in given}, options), (call + 1) // window
+        pending.clear()
+        first = call + 1 - window
+        now = {key: x(first) if callable(x) else x for key, x in arguments.items()}
+        now = tuner.tune(gradients, t) if tuner else now
+        decay = options["weight_decay"]
+        decay = decay(first) if callable(decay) else decay
+        for i, g in gradients.items():
+            own = now | {"learning_rate": now["learning_rate"] * (multipliers or {}).get(i, 1)}
+            if i not in undecayed:
+                rate = own["learning_rate"] if options["scale_weight_decay"] else 1
+                weights[i] = weights[i] * (1 - decay * rate)
+            weights[i] = weights[i] + rule(slots[i], g, t, first / options["total_steps"], **own)
         if options["use_ema"]:
-            keep = options["ema_momentum"] if call >= window else 0
+            keep = options["ema_momentum"] if t > 1 else 0
             pairs = zip(averages or weights, weights, strict=True)
             averages = [keep * average + (1 - keep) * weight for average, weight in pairs]
             every = options["ema_overwrite_frequency"]
-            if every and (call // window + 1) % every == 0:
+            if every and t % every == 0:
                 weights = list(averages)
         for i, constraint in (constraints or {}).items():
             weights[i] = constraint(weights[i])

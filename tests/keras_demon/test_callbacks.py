@@ -50,7 +50,7 @@ def test_fit_horizon_equals_total_steps(arguments):
 
 
 def test_initial_epoch_continues_the_decay_and_a_new_fit_starts_one():
-    model = compiled(keras_demon.DemonSGD(gradient_accumulation_steps=2))
+    model = compiled(keras_demon.DemonSGD())
     probe = Probe(model.optimizer)
     fit(model, epochs=3, initial_epoch=2, callbacks=[FitHorizon(), probe])
     fit(model, epochs=1, callbacks=[FitHorizon(), probe])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_demon
-from keras_demon.update import state
+from keras_demon.update import blocks
 from tests.keras_demon.support import assert_close, fit, numbers, small_model
 
 pytestmark = pytest.mark.every_backend
@@ -112,7 +112,7 @@ def test_the_saved_layout_does_not_depend_on_packing(tmp_path, monkeypatch):
         return arrays, len(model.optimizer.variables)
 
     packed, fewer = saved("packed")
-    monkeypatch.setattr(state, "PACK_UP_TO", 0)
+    monkeypatch.setattr(blocks, "PACK_UP_TO", 0)
     plain, more = saved("plain")
     assert fewer < more
     assert list(packed) == list(plain)

@@ -60,7 +60,7 @@ def test_tensorflow_modes(name, outer, inner):
 @pytest.mark.backend("tensorflow")
 @every_class
 def test_large_weights_in_programs_of_their_own(name, monkeypatch):
-    monkeypatch.setattr("keras_demon.update.step.APART_FROM", 10)
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 10)
     shapes = [(4, 3), (4, 3), (2,), (4, 3), (20,)]
     weights, batches = variables(arrays(0, shapes)), gradient_batches(4, shapes)
     optimizer = keras_demon.get(name, **ARGUMENTS)

@@ -35,9 +35,7 @@ def test_config_round_trip(name):
     assert type(copy) is type(original)
     assert copy.get_config() == original.get_config()
     assert copy.get_config().items() >= arguments.items()
-    assert copy.get_config().keys() <= keras_demon.saving.arguments.names(
-        type(copy), keras_demon.Optimizer
-    )
+    assert copy.get_config().keys() <= copy.argument_names()
     assert copy.signature() == original.signature()
     assert_close(copy.preview().values(), original.preview().values(), tolerance=0)
 

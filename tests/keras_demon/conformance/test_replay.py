@@ -59,6 +59,6 @@ def test_every_rule_is_replayed_and_leaves_the_gradients_alone(name, monkeypatch
     gradients = [ops.convert_to_tensor(x) for x in arrays(1, shapes)]
     optimizer.apply(gradients, weights)
     monkeypatch.setattr(optimizer, "rule", None)
-    monkeypatch.setattr(optimizer.settings, "evaluate", None)
+    monkeypatch.setattr(optimizer.hyperparameters, "evaluate", None)
     optimizer.apply(gradients, weights)
     assert_close(map(ops.convert_to_numpy, gradients), arrays(1, shapes), 0)

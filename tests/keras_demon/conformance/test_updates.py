@@ -98,7 +98,7 @@ def test_exclusions_constraints_and_missing_gradients(name):
 
 @every_class
 def test_every_hyperparameter_takes_a_schedule(name):
-    constants = keras_demon.get(name).settings
+    constants = keras_demon.get(name).hyperparameters
     ours, theirs = {"learning_rate": 0.01}, {"learning_rate": 0.01}
     if name != "yellowfin":  # Its reference tunes them itself.
         for key in ("learning_rate", "momentum", "beta_1", "nu", "partial", "rho"):

@@ -63,7 +63,7 @@ def test_eager_strategy_run(options):
 @pytest.mark.parametrize("kind", [Mirrored, NoMergeCall])
 def test_large_weights_in_programs_of_their_own(kind, monkeypatch):
     alone, strategy = on_one_device(by_loop, "demon-adam", None), mirrored(2, kind)
-    monkeypatch.setattr("keras_demon.update.step.APART_FROM", 4000)
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 4000)
     assert_close(copies(strategy, by_loop(strategy, "demon-adam", None)), [alone] * 2)
 
 

@@ -215,6 +215,11 @@ class Optimizer(ModelRule, KerasOptimizer):
                 "optimizer with `total_steps=epochs * steps_per_epoch`."
             )
 
+    @property
+    def evaluates_apart(self) -> bool:
+        """Whether it is built, and evaluates other weights than it trains."""
+        return self._evaluation is not None
+
     def use_evaluation_weights(self) -> bool:
         """Put the rule's evaluation weights in the model. Returns whether that changed it."""
         return bool(self._evaluation and self.backend.call_untouched(self._evaluation.swap_in))

@@ -215,6 +215,10 @@ class Backend:
     ) -> None:
         """Let the backend's own checkpoints see a part of the saved state."""
 
+    def numbers_in(self, gradient: Any) -> Tensor:
+        """Of a sparse gradient, only those that it stores."""
+        return gradient
+
     def on_any_replica(self, flag: Tensor) -> Tensor:
         return flag
 

@@ -19,7 +19,7 @@ from keras_demon.backends.base import (
     select,
 )
 from keras_demon.backends.tensorflow_replicas import TensorFlowReplicas, as_function, unwrap
-from keras_demon.hooks import keras_hooks, tensorflow_hooks
+from keras_demon.hooks import tensorflow_hooks
 from keras_demon.hooks.keras_hooks import KerasOptimizer
 from keras_demon.tensors import Shape, Tensor, Variable
 
@@ -101,10 +101,8 @@ class TensorFlowBackend(Backend):
                 with strategy.scope():
                     merged(strategy, [tf.scalar_mul(1 / self._count, g) for g in gradients], given)
             elif not tensorflow_hooks.strategy_supports_no_merge_call():
-                _check_loss_scaling(replicas_decide_apart=self._count > len(local))
                 tf.distribute.get_replica_context().merge_call(merged, (gradients, given))
             else:
-                _check_loss_scaling(replicas_decide_apart=True)
                 replica = tf.distribute.get_replica_context().replica_id_in_sync_group
                 index = int(tf.get_static_value(replica)) % len(local)
                 if index not in alone:
@@ -195,6 +193,9 @@ class TensorFlowBackend(Backend):
         self._parts[name] = tensorflow_hooks.CheckpointPart(read, write)
         tensorflow_hooks.show_to_checkpoints(owner, self._parts)
 
+    def numbers_in(self, gradient: Any) -> Tensor:
+        return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
     def on_any_replica(self, flag: Tensor) -> Tensor:
         if self._count == 1 or not self._in_replica():
             return flag
@@ -212,12 +213,3 @@ def _describe(strategy: Any) -> str:
 def _for_each(copies: tuple[Tensor, ...], count: int) -> tuple[Tensor, ...]:
     """TensorFlow passes a value that all replicas share only once."""
     return copies * count if len(copies) == 1 else copies
-
-
-def _check_loss_scaling(replicas_decide_apart: bool) -> None:
-    if replicas_decide_apart and keras_hooks.called_by_stock_loss_scaler():
-        raise ValueError(
-            "With Keras's LossScaleOptimizer, which `compile` adds under mixed_float16, a replica "
-            "that overflows would skip the step while the others wait for it. Pass "
-            "`keras_demon.LossScaleOptimizer(optimizer)` to `compile`."
-        )

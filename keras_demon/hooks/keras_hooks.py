@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -149,10 +150,18 @@ def higher_is_better(model: keras.Model, monitor: str, mode: str) -> bool:
     return bool(judge.monitor_op(1.0, 0.0))
 
 
-def called_by_stock_loss_scaler() -> bool:
-    """The stock wrapper leaves no mark on the optimizer inside it, so only the stack tells."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return any(type(caller) is keras.optimizers.LossScaleOptimizer for caller in callers)
+def extend(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a public method of Keras's with a function that takes that method first."""
+    stock = _private(cls, name)
+
+    def install(function: Callable[..., Any]) -> None:
+        @functools.wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return function(stock, *args, **kwargs)
+
+        setattr(cls, name, method)
+
+    return install
 
 
 def skip_to_epoch(model: keras.Model, epoch: int) -> None:

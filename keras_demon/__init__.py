@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from keras_demon import saving, schedules
+from keras_demon.callbacks import companion  # noqa: F401  (It joins Keras's callback lists.)
 from keras_demon.callbacks.fit_horizon import FitHorizon
 from keras_demon.callbacks.logger import LogHyperparameters
 from keras_demon.callbacks.plateau import DecayOnPlateau, DemonOnPlateau

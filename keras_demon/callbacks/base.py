@@ -26,7 +26,10 @@ class OptimizerCallback(keras.callbacks.Callback):
                 "pass yours as `optimizers`."
             )
 
+    def sync(self) -> None:
+        _ = self.model  # On JAX, this brings the variables back from the training loop.
+
     @property
     def optimizers(self) -> list[Optimizer]:
-        _ = self.model  # On JAX, this brings the variables back from the training loop.
+        self.sync()
         return self._found

@@ -1,88 +1,29 @@
-"""Makes one call of `fit` the horizon."""
+"""Makes the epochs of one call of `fit`, or of several, the horizon."""
 
 import warnings
 from typing import Any
 
-from keras_demon.callbacks.base import OptimizerCallback
+from keras_demon.callbacks.horizon import HorizonCallback
+from keras_demon.checks import check_count
 from keras_demon.optimizer import Optimizer
 
-
-class HorizonCallback(OptimizerCallback):
-    """Keeps the optimizers' schedules in step with the batches of `fit`."""
-
-    def __init__(self, optimizers: Any = None) -> None:
-        super().__init__(optimizers)
-        self._epoch_start: int | None = None  # The step at this epoch's first batch, if decaying.
-        self._next_check = self._check_interval = 0
-
-    @property
-    def steered(self) -> list[Optimizer]:
-        return [optimizer for optimizer in self.optimizers if optimizer.needs_horizon]
-
-    def count_steps(self, epochs: int) -> int:
-        """The batches in so many epochs, checked against any horizon that the user gave."""
-        if not self.params.get("steps"):
-            raise ValueError(
-                f"{type(self).__name__} cannot tell how long this run is: the data set's length "
-                "is unknown. Pass `steps_per_epoch` to `fit`, or give a tf.data.Dataset its length "
-                "with `dataset.apply(tf.data.experimental.assert_cardinality(batches))`, or drop "
-                "this callback and construct the optimizer with `total_steps`."
-            )
-        steps = epochs * self.params["steps"]
-        for optimizer in self.steered:
-            if optimizer.clock.given_horizon not in (None, steps):
-                raise ValueError(
-                    f"Optimizer {optimizer.name!r} was given total_steps="
-                    f"{optimizer.clock.given_horizon}, but {type(self).__name__} makes it {steps} "
-                    f"({epochs} epochs of {self.params['steps']} steps). Drop one of the two."
-                )
-        return steps
-
-    def begin_epoch(self, epochs_done: int | None, epochs: int) -> None:
-        """Put the schedules `epochs_done` into a horizon of `epochs`. None holds them at 0."""
-        self._epoch_start = None
-        for optimizer in self.steered:
-            optimizer.clock.set_horizon(self.count_steps(epochs))
-            if epochs_done is None:
-                optimizer.clock.hold()
-            else:
-                self._epoch_start = epochs_done * self.params["steps"]
-                optimizer.clock.move_to(self._epoch_start)
-        self._next_check = self._check_interval = 1
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # A clock drifts if loss scaling skips a step, or a train step applies more than once.
-        # Looking stalls the device, so look ever more rarely for as long as all is well.
-        if self._epoch_start is None or batch < self._next_check:
-            return
-        step = self._epoch_start + batch
-        drifted = [optimizer for optimizer in self.steered if optimizer.clock.step != step]
-        for optimizer in drifted:
-            optimizer.clock.move_to(step)
-        self._check_interval = 1 if drifted else 4 * self._check_interval
-        self._next_check = batch + self._check_interval
-
-    def on_train_end(self, logs: Any = None) -> None:
-        for optimizer in self.steered:
-            step, horizon = optimizer.clock.step, optimizer.total_steps
-            if horizon and round(100 * step / horizon) < 100:
-                warnings.warn(
-                    f"Training stopped after {step / horizon:.0%} of the schedule of "
-                    f"{optimizer.name!r} ({step} of {horizon} steps), and Demon gains most at the "
-                    "very end. To stop when validation stalls, use keras_demon.DemonOnPlateau.",
-                    stacklevel=2,
-                )
+_FIX = (
+    "For one decay over several calls, give each `keras_demon.FitHorizon(epochs=...)` with the "
+    "epochs of them all."
+)
 
 
 class FitHorizon(HorizonCallback):
-    """Stretches the schedules over this call of `fit`.
+    """Stretches the schedules over the epochs of this call of `fit`.
 
-    Progress is `(epoch * steps + batch) / (epochs * steps)`, so `initial_epoch` and a restored
-    backup continue the decay, and a new `fit` from epoch 0 starts a new one.
+    A fresh optimizer starts its decay with the call, whatever `initial_epoch` is. One that has
+    trained, or was restored from a backup, carries on from `initial_epoch`, and starts a new decay
+    if that is 0. If the data set's length is unknown, the first epoch is counted.
 
     Args:
         optimizers: One optimizer or several. By default, all of ours that the model holds, also
             inside wrappers such as `LossScaleOptimizer`.
+        epochs: Those of the whole run, if it takes several calls. Each then carries on.
 
     >>> model.compile(keras_demon.DemonAdam(), loss="mse")
     >>> horizon = keras_demon.FitHorizon()
@@ -91,5 +32,64 @@ class FitHorizon(HorizonCallback):
     12
     """
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.begin_epoch(epoch, self.params["epochs"])
+    def __init__(self, optimizers: Any = None, *, epochs: int | None = None) -> None:
+        super().__init__(optimizers)
+        self.epochs = None if epochs is None else check_count("epochs", epochs)
+        self._origins: dict[int, int] = {}  # This call's number for each decay's first epoch.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self._origins = {}
+
+    def place(self, optimizer: Optimizer, epoch: int) -> tuple[int, int]:
+        is_first = id(optimizer) not in self._origins
+        if is_first:
+            self._origins[id(optimizer)] = epoch - self._epochs_done(optimizer, epoch)
+        origin = self._origins[id(optimizer)]
+        done, length = epoch - origin, self.epochs or self.params["epochs"] - origin
+        if is_first and (
+            trouble := self._trouble(optimizer, done, length, self.params["epochs"] - origin)
+        ):
+            warnings.warn(
+                f"The decay of optimizer {optimizer.name!r} {trouble} {_FIX}", stacklevel=2
+            )
+        return done, length
+
+    def continues(self, epoch: int, done: int | None) -> bool:
+        return bool(done)
+
+    def goal(self, optimizer: Optimizer) -> float:
+        if self.epochs is None:
+            return 1.0
+        origin = self._origins.get(id(optimizer), self.params["epochs"])
+        return min((self.params["epochs"] - origin) / self.epochs, 1.0)
+
+    def _epochs_done(self, optimizer: Optimizer, epoch: int) -> int:
+        """Of the optimizer's decay, before this call."""
+        clock, last, steps = optimizer.clock, optimizer.clock.epoch, self.params.get("steps")
+        if not int(clock.calls.numpy()) and not (last.length and epoch == last.number + 1):
+            is_told = steps and clock.given_horizon == self.params["epochs"] * steps
+            return epoch if is_told else 0
+        if not last.length:  # It has trained without this callback.
+            return epoch or (clock.step // steps if self.epochs and steps else 0)
+        if epoch:
+            return max(last.done + epoch - last.number, 0)
+        done = clock.epochs_done
+        is_another_run = done >= last.length and self.epochs != last.length
+        return 0 if self.epochs is None or is_another_run else done
+
+    def _trouble(self, optimizer: Optimizer, done: int, length: int, reach: int) -> str | None:
+        """What goes wrong if this call runs from `done` to `reach` epochs of `length`."""
+        last = optimizer.clock.epoch
+        if done < length < reach:
+            return f"ends after {length} epochs, but this call of `fit` takes the run to {reach}."
+        if self.epochs or not 0 < last.length <= optimizer.clock.epochs_done:
+            return None
+        if done >= last.length:
+            return (
+                f"ended with an earlier call of `fit`, and this one winds it back to epoch {done} "
+                f"of {length}."
+            )
+        if length == last.length == 1:
+            return "runs from start to end in each call of `fit`, although each is one epoch."
+        return None

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from keras_demon.callbacks.base import OptimizerCallback
-from keras_demon.callbacks.fit_horizon import HorizonCallback
+from keras_demon.callbacks.horizon import HorizonCallback
 from keras_demon.checks import NON_NEGATIVE, Interval, check_choice, check_count, suggestion
 from keras_demon.hooks import keras_hooks
+from keras_demon.optimizer import Optimizer
 
 _UNUSED, _WATCHING, _DECAYING = range(3)
 
@@ -122,7 +123,7 @@ class DecayOnPlateau(_PlateauCallback):
         for optimizer in self.optimizers:
             # From the variable, as a resumed run must, so that the two agree to the last bit.
             value = float(optimizer.hyperparameters[self.hyperparameter].variable.numpy())
-            setattr(optimizer, self.hyperparameter, value * self.factor)
+            optimizer.hyperparameters.assign(self.hyperparameter, value * self.factor)
 
 
 class DemonOnPlateau(_PlateauCallback, HorizonCallback):
@@ -161,22 +162,33 @@ class DemonOnPlateau(_PlateauCallback, HorizonCallback):
                 "DemonOnPlateau found no schedule to run. Use DemonSGD or DemonAdam, or give the "
                 "optimizer one, such as `momentum=keras_demon.schedules.Demon(0.9)`."
             )
+        for optimizer in self.steered:
+            holds = self.params["epochs"] > self.decay_epochs and optimizer.hyperparameters.warms_up
+            if holds and not optimizer.preview(1)["learning_rate"][0]:
+                raise ValueError(
+                    f"DemonOnPlateau would hold the learning rate of {optimizer.name!r} at 0, "
+                    "the start of its warm-up. Give that a length of its own, as in "
+                    "`schedules.Linear(0, peak).over(steps)`."
+                )
 
     def on_plateau(self, epoch: int) -> None:
         self.remember(_DECAYING, math.inf, epoch + 1)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_begin(epoch, logs)
+        _PlateauCallback.on_epoch_begin(self, epoch, logs)
         if self.recall()[0] == _WATCHING and epoch + self.decay_epochs >= self.params["epochs"]:
             self.on_plateau(epoch - 1)
+        HorizonCallback.on_epoch_begin(self, epoch, logs)
+
+    def place(self, optimizer: Optimizer, epoch: int) -> tuple[int | None, int]:
         phase, _, first = self.recall()
         if phase == _WATCHING:
-            self.begin_epoch(None, self.decay_epochs)
-        else:
-            self.begin_epoch(epoch - first, min(self.decay_epochs, self.params["epochs"] - first))
+            return None, self.decay_epochs
+        return epoch - first, min(self.decay_epochs, self.params["epochs"] - first)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_end(epoch, logs)
+        _PlateauCallback.on_epoch_end(self, epoch, logs)
+        HorizonCallback.on_epoch_end(self, epoch, logs)
         phase, _, first = self.recall()
         if phase == _DECAYING and epoch + 1 >= first + self.decay_epochs:
             self.model.stop_training = True

@@ -1,6 +1,7 @@
 """An optimizer's place in its run: the step, and the horizon that schedules stretch over."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras import ops
@@ -18,6 +19,17 @@ class Position(NamedTuple):
     horizon: Tensor
 
 
+@dataclass
+class Epoch:
+    """The last one that a horizon callback began. With a `length` of 0, there was none."""
+
+    number: int = 0  # As `fit` counts.
+    done: int = 0  # The epochs of the decay before it.
+    length: int = 0  # The epochs of the decay in all.
+    steps: int = 0  # Its batches, or 0 while they are being counted.
+    has_ended: bool = False
+
+
 class Clock:
     """Counts calls of `apply`. Schedules are at step `calls - start` of `horizon`.
 
@@ -32,6 +44,7 @@ class Clock:
         self.given_horizon: int | None = None  # From the user, and not from a callback.
         self.has_horizon = False  # A traced step cannot look at the variable.
         self.is_fresh = True  # No step was taken, and no state restored.
+        self.epoch = Epoch()
         self.site = variables.backend.site_of(calls)
         self._could_wrap = dtype_of(calls) == "int32"
 
@@ -44,6 +57,12 @@ class Clock:
     @property
     def has_updated(self) -> bool:
         return int(self.calls.numpy()) >= self.window()
+
+    @property
+    def epochs_done(self) -> int:
+        # A backup may be made before the callback hears that the epoch has ended.
+        last = self.epoch
+        return last.done + (last.has_ended or 0 < (last.done + 1) * last.steps <= self.step)
 
     def set_horizon(self, total_steps: int | None) -> None:
         self.horizon.assign(0 if total_steps is None else check_count("total_steps", total_steps))
@@ -65,6 +84,7 @@ class Clock:
         self.calls.assign(0)
         self.start.assign(0)
         self.set_horizon(self.given_horizon)
+        self.epoch = Epoch()
 
     # In a step, from the variables' values.
 

@@ -32,6 +32,7 @@ class Hyperparameters:
         self.clock, self._variables, self._missing_slots = clock, variables, missing_slots
         self._by_name: dict[str, Binding] = {}
         self.constructed: dict[str, str] = {}  # Each hyperparameter as it was first given.
+        self.rate_scale = 1.0
 
     def __getitem__(self, name: str) -> Binding:
         return self._by_name[name]
@@ -45,6 +46,22 @@ class Hyperparameters:
     @property
     def needing_horizon(self) -> list[str]:
         return [name for name, binding in self.items() if binding.needs_horizon]
+
+    @property
+    def decaying(self) -> list[str]:
+        """Those that the end of the horizon leaves below their highest."""
+        return [n for n in self.needing_horizon if any(x[-1] < x.max() for x in self._outlines(n))]
+
+    @property
+    def warms_up(self) -> bool:
+        return any(rates[0] < rates[1] for rates in self._outlines("learning_rate"))
+
+    def _outlines(self, name: str) -> list[np.ndarray]:
+        """The course of each of its schedules that has the horizon, to the end."""
+        parts = parts_of(self[name].current_source())
+        steps = np.arange(1001, dtype=working_dtype())
+        curves = (part(steps, 1000) for part in parts if getattr(part, "needs_horizon", False))
+        return [np.broadcast_to(ops.convert_to_numpy(curve), steps.shape) for curve in curves]
 
     def assign(self, name: str, source: Any, fixed_form: bool = False) -> None:
         old = self._by_name.get(name)

@@ -1,0 +1,75 @@
+"""What no user should have to ask for. Keras tells an optimizer nothing of `fit` or `evaluate`,
+so this callback joins, in first place, those of any model that holds one of ours."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_demon.hooks import keras_hooks
+from keras_demon.models import evaluating, optimizers_of
+from keras_demon.optimizer import Optimizer
+
+
+class Companion(keras.callbacks.Callback):
+    """Between epochs the model has the evaluation weights, so validation, checkpoints and early
+    stopping all see those. It also looks at the horizon before the first step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_looked = False
+        self._evaluation = contextlib.ExitStack()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._has_looked = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for optimizer in optimizers_of(self.model):
+            optimizer.use_training_weights()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._has_looked:  # Only now have all other callbacks had their say.
+            self._has_looked = True
+            for optimizer in optimizers_of(getattr(self.model, "optimizer", None)):
+                optimizer.check_horizon()
+            for optimizer in optimizers_of(self.model):
+                _warn_if_spent(optimizer)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for optimizer in optimizers_of(self.model):
+            optimizer.use_evaluation_weights()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._evaluation = contextlib.ExitStack()
+        self._evaluation.enter_context(evaluating(self.model))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._evaluation.close()
+
+    on_predict_begin, on_predict_end = on_test_begin, on_test_end
+
+
+def _warn_if_spent(optimizer: Optimizer) -> None:
+    horizon = optimizer.needs_horizon and optimizer.total_steps
+    if (
+        horizon
+        and optimizer.clock.step >= horizon
+        and (names := optimizer.hyperparameters.decaying)
+    ):
+        warnings.warn(
+            f"Optimizer {optimizer.name!r} has used up its horizon of {horizon} steps, so this "
+            f"call of `fit` runs with `{names[0]}` at its last value. For a new decay, pass "
+            "`callbacks=[keras_demon.FitHorizon()]`. For one decay over several calls, give each "
+            "`FitHorizon(epochs=...)` with the epochs of them all.",
+            stacklevel=2,
+        )
+
+
+@keras_hooks.extend(keras.callbacks.CallbackList, "set_model")
+def _join(stock: Callable[..., None], callbacks: keras.callbacks.CallbackList, model: Any) -> None:
+    joined = any(isinstance(callback, Companion) for callback in callbacks.callbacks)
+    if not joined and optimizers_of(model):
+        callbacks.callbacks = [Companion(), *callbacks.callbacks]
+    stock(callbacks, model)

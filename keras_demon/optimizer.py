@@ -18,6 +18,7 @@ from keras_demon.hyperparameters.clock import Clock
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.hyperparameters.exclusions import Exclusions
 from keras_demon.hyperparameters.multipliers import Given, Multipliers
+from keras_demon.hyperparameters.rate_scale import Rate
 from keras_demon.hyperparameters.sources import form_of
 from keras_demon.hyperparameters.values import Hyperparameters
 from keras_demon.rule import ModelRule, slots_of
@@ -44,6 +45,7 @@ class Optimizer(ModelRule, KerasOptimizer):
             if `FitHorizon` sets it.
         rate_multipliers: A dict from layers, or from patterns that are searched in the weights'
             paths, to multipliers of the learning rate. The first match counts.
+        rate_scale: The attribute `learning_rate` is the rate over this. `from_keras` sets it.
         exclude_from_weight_decay: Patterns that are searched in the weights' paths, as in
             tensorflow-addons.
         jit_compile: Whether to compile the update. "auto" means XLA on TensorFlow (wherever Keras
@@ -52,7 +54,7 @@ class Optimizer(ModelRule, KerasOptimizer):
             each step. False, as in tensorflow-addons, shrinks them by `weight_decay`.
     """
 
-    learning_rate = Hyperparameter(NON_NEGATIVE)
+    learning_rate = Rate(NON_NEGATIVE)
     weight_decay = Hyperparameter(NON_NEGATIVE, optional=True)
     clipnorm = Hyperparameter(POSITIVE, optional=True)
     clipvalue = Hyperparameter(POSITIVE, optional=True)
@@ -69,6 +71,7 @@ class Optimizer(ModelRule, KerasOptimizer):
         *,
         total_steps: int | None = None,
         rate_multipliers: Given | None = None,
+        rate_scale: float = 1.0,
         jit_compile: bool | str = "auto",
         weight_decay: Any = None,
         exclude_from_weight_decay: Sequence[str] | None = None,
@@ -122,6 +125,7 @@ class Optimizer(ModelRule, KerasOptimizer):
         )
         self.exclude_from_weight_decay()  # Keras's record of them is then always there to read.
         self.learning_rate = learning_rate
+        self.hyperparameters.rate_scale = POSITIVE.check("rate_scale", rate_scale)
         self.weight_decay = weight_decay
         self.ema_momentum = ema_momentum
         for key, limit in clipping.items():
@@ -132,6 +136,15 @@ class Optimizer(ModelRule, KerasOptimizer):
         if rate_multipliers is not None:
             self.set_rate_multipliers(rate_multipliers)
         self._offer_to_checkpoints("run", self.archive.run_entries)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        declared = getattr(type(self), name, None)
+        if not isinstance(declared, Hyperparameter):
+            super().__setattr__(name, value)
+        elif hasattr(self, "hyperparameters"):  # Keras's constructor writes its defaults earlier.
+            declared.__set__(
+                self, value
+            )  # Keras would adopt a variable as one of this optimizer's.
 
     @classmethod
     def argument_names(cls) -> set[str]:
@@ -332,6 +345,7 @@ class Optimizer(ModelRule, KerasOptimizer):
         self._multipliers.take(other._multipliers)
         for name, binding in other.hyperparameters.items():
             self.hyperparameters.assign(name, binding.current_source())
+        self.hyperparameters.rate_scale = other.hyperparameters.rate_scale
         self.clock.given_horizon = other.clock.given_horizon
         self.clock.set_horizon(other.total_steps)
         self.archive.continue_run(other.archive.identity(as_constructed=True))
@@ -346,11 +360,13 @@ class Optimizer(ModelRule, KerasOptimizer):
     # Saving.
 
     def get_config(self) -> dict[str, Any]:
-        config = {"name": self.name, "total_steps": self.clock.given_horizon}
+        config: dict[str, Any] = {"name": self.name, "total_steps": self.clock.given_horizon}
         config |= {"jit_compile": self.jit_compile, **self._options()}
         config |= dict.fromkeys(("weight_decay", *CLIPPING))
         for name, binding in self.hyperparameters.items():
             config[name] = keras.saving.serialize_keras_object(binding.current_source())
+        if self.hyperparameters.rate_scale != 1:
+            config["rate_scale"] = self.hyperparameters.rate_scale
         return config | self._exclusions.get_config() | self._multipliers.get_config()
 
     @classmethod

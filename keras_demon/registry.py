@@ -29,6 +29,10 @@ def names() -> list[str]:
     return sorted(_BY_NAME)
 
 
+def class_of(name: str) -> type[Optimizer]:
+    return _BY_NAME[canonical_name("optimizer", name, _BY_NAME)][0]
+
+
 def get(name: str, /, *, preset: str | None = None, **arguments: Any) -> Optimizer:
     """A new optimizer. `preset` fills in the defaults of "torch", "tensorflow" or "dynet".
 

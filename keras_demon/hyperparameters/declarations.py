@@ -50,8 +50,7 @@ class Hyperparameter:
         return self if optimizer is None else optimizer.hyperparameters.value(self.name)
 
     def __set__(self, optimizer: Tunable, value: Any) -> None:
-        if hasattr(optimizer, "hyperparameters"):  # Keras's constructor comes earlier.
-            optimizer.hyperparameters.assign(self.name, self._check(value), self.fixed_form)
+        optimizer.hyperparameters.assign(self.name, self._check(value), self.fixed_form)
 
     def _check(self, value: Any) -> Any:
         if value is None and self.optional:

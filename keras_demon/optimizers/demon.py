@@ -1,6 +1,6 @@
-"""What DemonSGD and DemonAdam share: the Demon schedule, spelt as three plain arguments."""
+"""What the Demon optimizers share: the Demon schedule, spelt as three plain arguments."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from keras_demon.checks import MOMENTUM
 from keras_demon.hyperparameters.declarations import ScheduleField, momentum_schedule
@@ -12,7 +12,8 @@ def demon_schedule(name: str, initial: float, final: float, delay: float) -> Dem
     return Demon(MOMENTUM.check(name, initial), MOMENTUM.check(f"final_{name}", final), delay)
 
 
-class DemonFields(Optimizer):
+class DemonOptimizer(Optimizer):
+    stock_twin: ClassVar[type]  # The Keras optimizer whose tuned rate `from_keras` can convert.
     delay = ScheduleField("delay")
 
     def get_config(self) -> dict[str, Any]:

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import keras
+
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter, ScheduleField
-from keras_demon.optimizers.demon import DemonFields, demon_schedule
-from keras_demon.optimizers.moments import filled_share, moment_slots, root, second_moment
+from keras_demon.optimizers.demon import DemonOptimizer, demon_schedule
+from keras_demon.optimizers.moments import filled_share, moment_slots, root, second_moment, summable
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
 @register("demon-adam")
-class DemonAdam(DemonFields):
+class DemonAdam(DemonOptimizer):
     """Adam whose momentum decays over the run. **Use a tenth of Adam's learning rate.**
 
     It sums gradients where Adam averages them, so at one rate its steps are `1 / (1 - beta_1)`
@@ -42,6 +44,7 @@ class DemonAdam(DemonFields):
     beta_2 = Hyperparameter(BELOW_ONE)
     epsilon = Hyperparameter(NON_NEGATIVE)
     final_beta_1 = ScheduleField("final")
+    stock_twin = keras.optimizers.Adam
     elementwise = True
     momentum_name = "beta_1"
     options = ("bias_correction", "amsgrad")
@@ -74,9 +77,9 @@ class DemonAdam(DemonFields):
         h.square_correction = 1 / filled_share(h.beta_2, h)
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
-        m = g + h.beta_1 * slots["momentum"]
+        m = summable(g) + h.beta_1 * slots["momentum"]
         square, squares = second_moment(g, slots, h)
         if self.bias_correction:
             square = square * h.square_correction
         denominator = root(square, h.epsilon, epsilon_inside=not self.bias_correction)
-        return w - h.learning_rate * m / denominator, {"momentum": m, **squares}
+        return w - h.learning_rate * (m / denominator), {"momentum": m, **squares}

@@ -2,15 +2,17 @@
 
 from typing import Any, ClassVar
 
+import keras
+
 from keras_demon.checks import MOMENTUM
 from keras_demon.hyperparameters.declarations import Hyperparameter, ScheduleField
-from keras_demon.optimizers.demon import DemonFields, demon_schedule
+from keras_demon.optimizers.demon import DemonOptimizer, demon_schedule
 from keras_demon.optimizers.sgd import SGD
 from keras_demon.registry import register
 
 
 @register("demon-sgd")
-class DemonSGD(DemonFields, SGD):
+class DemonSGD(DemonOptimizer, SGD):
     """SGD whose momentum decays over the run, while the learning rate stays put.
 
     It must know the length of the run: pass `FitHorizon()` to `fit`, or give `total_steps`.
@@ -36,6 +38,7 @@ class DemonSGD(DemonFields, SGD):
 
     momentum = Hyperparameter(MOMENTUM, fixed_form=True)
     final_momentum = ScheduleField("final")
+    stock_twin = keras.optimizers.SGD
     presets: ClassVar = {}
 
     def __init__(

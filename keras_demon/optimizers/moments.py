@@ -3,7 +3,10 @@
 from keras import ops
 
 from keras_demon.rule import Slots, Values
-from keras_demon.tensors import Tensor
+from keras_demon.tensors import Tensor, dtype_of
+
+# In place of a share of 0, which would make NaN of a square that has overflowed.
+NEGLIGIBLE = 1e-25
 
 
 def average(old: Tensor, new: Tensor, keep: Tensor) -> Tensor:
@@ -30,3 +33,17 @@ def second_moment(g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
 
 def root(square: Tensor, epsilon: Tensor, epsilon_inside: bool) -> Tensor:
     return ops.sqrt(square + epsilon) if epsilon_inside else ops.sqrt(square) + epsilon
+
+
+def capped(x: Tensor) -> Tensor:
+    """`x`, but low enough that a sum of a hundred million such does not overflow."""
+    return ops.minimum(x, _ceiling(x))
+
+
+def summable(g: Tensor) -> Tensor:
+    """`g`, capped on both sides, for a momentum that sums gradients."""
+    return ops.maximum(capped(g), -_ceiling(g))
+
+
+def _ceiling(x: Tensor) -> float:
+    return 1e300 if dtype_of(x) == "float64" else 1e30

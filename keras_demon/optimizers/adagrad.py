@@ -59,4 +59,4 @@ class Adagrad(Optimizer):
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         square = slots["square"] + g * g
         size = root(square, h.epsilon, self.epsilon_inside_root)
-        return w - h.learning_rate * g / size, {"square": square}
+        return w - h.learning_rate * (g / size), {"square": square}

@@ -6,6 +6,7 @@ from typing import Any
 from keras_demon.checks import MOMENTUM
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizer import Optimizer
+from keras_demon.optimizers.moments import summable
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
@@ -40,6 +41,8 @@ class AggMo(Optimizer):
         return {f"velocity_{i}": 0.0 for i in range(len(self.hyperparameters["betas"].source))}
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
+        g, rate = summable(g), h.learning_rate / len(slots)
         new = {name: beta * v + g for (name, v), beta in zip(slots.items(), h.betas, strict=True)}
-        first, *others = new.values()
-        return w - h.learning_rate / len(new) * sum(others, first), new
+        for v in new.values():
+            w = w - rate * v
+        return w, new

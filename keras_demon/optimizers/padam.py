@@ -7,6 +7,7 @@ from keras import ops
 from keras_demon.checks import Interval
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizers.adam import Adam
+from keras_demon.optimizers.moments import NEGLIGIBLE
 from keras_demon.registry import register
 from keras_demon.rule import Values
 from keras_demon.tensors import Tensor
@@ -44,12 +45,13 @@ class Padam(Adam):
 
     def prepare(self, h: Values) -> None:
         super().prepare(h)
-        h.matches = [ops.cast(h.partial == p, h.partial.dtype) for p in (1 / 4, 1 / 8, 1 / 16)]
-        h.is_usual = sum(h.matches)
+        matches = [ops.cast(h.partial == p, h.partial.dtype) for p in (1 / 4, 1 / 8, 1 / 16)]
+        h.is_usual, h.matches = sum(matches), [match + NEGLIGIBLE for match in matches]
+        h.exponent = -2 * h.partial - NEGLIGIBLE
 
     def direction(self, m: Tensor, size: Tensor, h: Values) -> Tensor:
         # XLA vectorises exp and log on a CPU, but not a power with a run-time exponent.
-        by_logarithm = ops.exp(-2 * h.partial * ops.log(size))
+        by_logarithm = ops.exp(h.exponent * ops.log(size))
         # The usual values need only roots. XLA skips the logarithm only if `where` comes once.
         root = ops.sqrt(size)
         chosen = h.matches[0] * size + h.matches[1] * root + h.matches[2] * ops.sqrt(root)

@@ -7,7 +7,13 @@ from keras import ops
 from keras_demon.checks import BELOW_ONE, FINITE, MOMENTUM, NON_NEGATIVE, UNIT
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizer import Optimizer
-from keras_demon.optimizers.moments import average, filled_share, moment_slots, second_moment
+from keras_demon.optimizers.moments import (
+    NEGLIGIBLE,
+    average,
+    filled_share,
+    moment_slots,
+    second_moment,
+)
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
@@ -54,11 +60,11 @@ class QHAdam(Optimizer):
 
     def prepare(self, h: Values) -> None:
         h.momentum_share = h.nu_1 / filled_share(h.beta_1, h)
-        h.square_share = h.nu_2 / filled_share(h.beta_2, h)
+        h.square_share = ops.maximum(h.nu_2, NEGLIGIBLE) / filled_share(h.beta_2, h)
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         m = average(slots["momentum"], g, h.beta_1)
         square, squares = second_moment(g, slots, h)
         direction = h.momentum_share * m + (1 - h.nu_1) * g
         size = ops.sqrt(h.square_share * square + (1 - h.nu_2) * g * g) + h.epsilon
-        return w - h.learning_rate * direction / size, {"momentum": m, **squares}
+        return w - h.learning_rate * (direction / size), {"momentum": m, **squares}

@@ -7,7 +7,7 @@ from keras import ops
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizer import Optimizer
-from keras_demon.optimizers.moments import average, root
+from keras_demon.optimizers.moments import average, capped, root
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
@@ -69,8 +69,9 @@ class RMSprop(Optimizer):
         spread = new["square"]
         if self.centered:
             new["mean"] = average(slots["mean"], g, h.rho)
-            spread = ops.relu(spread - new["mean"] * new["mean"])  # Rounding can go below zero.
-        move = h.learning_rate * g / root(spread, h.epsilon, self.epsilon_inside_root)
+            # Rounding can go below zero.
+            spread = ops.relu(spread - capped(new["mean"] * new["mean"]))
+        move = h.learning_rate * (g / root(spread, h.epsilon, self.epsilon_inside_root))
         if "velocity" in slots:
             move = new["velocity"] = h.momentum * slots["velocity"] + move
         return w - move, new

@@ -8,7 +8,7 @@ from keras import ops
 from keras_demon.checks import BELOW_ONE, MOMENTUM, check_count
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizer import Optimizer
-from keras_demon.optimizers.moments import average, filled_share
+from keras_demon.optimizers.moments import average, capped, filled_share
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor, working_dtype
@@ -68,7 +68,7 @@ class YellowFin(Optimizer):
 
     def observe(self, old: Slots, gradients: list[Tensor], slots: list[Slots], h: Values) -> Slots:
         def squared_norm(tensors: Any) -> Tensor:
-            return sum(ops.cast(ops.sum(x * x), working_dtype()) for x in tensors)
+            return capped(sum(ops.cast(ops.sum(x * x), working_dtype()) for x in tensors))
 
         def track(name: str, value: Tensor) -> Tensor:
             new[name] = average(old[name], value, h.beta)
@@ -89,7 +89,7 @@ class YellowFin(Optimizer):
         distance = track("distance", track("norm", ops.sqrt(square)) / mean_square)
 
         # y = x - 1 solves y**3 + p*y + p = 0; this form of its root loses no digits.
-        scale = distance * low / ops.sqrt(6 * variance)  # sqrt(p / 3)
+        scale = ops.clip(distance * low / ops.sqrt(6 * variance), _TINY, 1 / _TINY)  # sqrt(p / 3)
         x = 1 - 2 * scale * ops.sinh(ops.arcsinh(1.5 / scale) / 3)
         root = ops.maximum(x, (ops.sqrt(high) - ops.sqrt(low)) / (ops.sqrt(high) + ops.sqrt(low)))
         keep = ops.where(is_first, ops.ones_like(h.beta), h.beta)  # One gradient has no variance.

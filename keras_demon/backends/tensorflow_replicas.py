@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -102,7 +102,23 @@ class TensorFlowReplicas(Replicas):
             return gradients
         if not tf.distribute.in_cross_replica_context():
             return [tf.distribute.get_replica_context().all_reduce("SUM", gradients[0])]
-        spread = [tensorflow_hooks.PerReplica(copies) for copies in zip(*gradients, strict=True)]
-        sums = self._strategy.extended.batch_reduce_to("SUM", [(x, x) for x in spread])
-        copies = map(self._strategy.experimental_local_results, sums)
-        return [list(own) for own in zip(*copies, strict=True)]
+        columns = list(zip(*gradients, strict=True))
+        # TensorFlow's gathering of slices branches on their number. One worker can do without it.
+        is_whole = self.count == len(self.devices)
+        by_hand = [is_whole and isinstance(column[0], tf.IndexedSlices) for column in columns]
+        rest = (x for x, own in zip(columns, by_hand, strict=True) if not own)
+        pairs = [(value, value) for value in map(tensorflow_hooks.PerReplica, rest)]
+        reduced = iter(self._strategy.extended.batch_reduce_to("SUM", pairs) if pairs else ())
+        sums = (
+            self._join(column) if own else self._strategy.experimental_local_results(next(reduced))
+            for column, own in zip(columns, by_hand, strict=True)
+        )
+        return [list(own) for own in zip(*sums, strict=True)]
+
+    def _join(self, parts: Sequence[tf.IndexedSlices]) -> Iterator[tf.IndexedSlices]:
+        """All replicas' slices, on each device."""
+        for device in self.devices:
+            with device.scope(None):
+                values = tf.concat([part.values for part in parts], 0)
+                indices = tf.concat([part.indices for part in parts], 0)
+            yield tf.IndexedSlices(values, indices, parts[0].dense_shape)

@@ -158,7 +158,9 @@ def clip(gradients, options):
     return gradients
 
 
-def trajectory(name, weights, batches, undecayed=(), constraints=None, multipliers=None, **arguments):
+def trajectory(
+    name, weights, batches, undecayed=(), constraints=None, multipliers=None, **arguments
+):
     """The weights after each batch of gradients. An argument may be a function of the step."""
     rule, defaults = RULES[name]
     arguments = defaults | arguments

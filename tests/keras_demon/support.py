@@ -19,11 +19,18 @@ BACKEND = keras.config.backend()
 SHAPES = [(6, 3), (3,), (), (2, 2, 2), (1,), (5,), (4, 1), (2,), (3, 3), (7,), (70, 60)]
 
 # No optimizer is made here: a worker must create its strategy before any variable.
-_NAME_OF_CLASS = {cls: name for name, (cls, _) in sorted(keras_demon.registry._BY_NAME.items())}
+_NAME_OF_CLASS = {keras_demon.registry.class_of(name): name for name in keras_demon.names()}
 # Every name that can be looked up, and one name for each class.
 every_name = pytest.mark.parametrize("name", keras_demon.names())
 CLASS_NAMES = list(_NAME_OF_CLASS.values())
-every_class = pytest.mark.parametrize("name", CLASS_NAMES)
+each_class = pytest.mark.parametrize("name", CLASS_NAMES)
+# For tests of what all optimizers share. Where each case costs a compilation, the default run has
+# a plain rule, one with a schedule and one with statistics, and `-m slow` has the others.
+QUICK_NAMES = CLASS_NAMES if BACKEND == "torch" else ["sgdm", "demon-adam", "yellowfin"]
+every_class = pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[] if x in QUICK_NAMES else pytest.mark.slow) for x in CLASS_NAMES],
+)
 
 
 def arrays(seed, shapes=SHAPES, dtype="float32"):

@@ -6,7 +6,14 @@ import pytest
 
 import keras_demon
 from keras_demon.saving import read_state, write_state
-from tests.keras_demon.support import arrays, assert_close, gradient_batches, run, variables
+from tests.keras_demon.support import (
+    BACKEND,
+    arrays,
+    assert_close,
+    gradient_batches,
+    run,
+    variables,
+)
 
 pytestmark = pytest.mark.every_backend
 stock = keras.optimizers
@@ -21,8 +28,14 @@ KINDS = {
     "in the stock loss scaler": lambda rate: stock.LossScaleOptimizer(ours(rate), 4.0, 2),
     "in our loss scaler": lambda rate: keras_demon.LossScaleOptimizer(ours(rate), 4.0, 2),
     "stock": stock.Adam,
-    "stock in a loss scaler": lambda rate: stock.LossScaleOptimizer(stock.Adam(rate), 4.0, 2),
+    "in a MultiOptimizer": lambda rate: stock.MultiOptimizer(
+        stock.OptimizerMap(ours(rate), {"w1": stock.Adam(rate)})
+    ),
 }
+if BACKEND != "jax":  # There Keras's wrapper leaks a tracer outside `fit`.
+    KINDS["stock in a loss scaler"] = lambda rate: stock.LossScaleOptimizer(
+        stock.Adam(rate), 4.0, 2
+    )
 every_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 
 
@@ -49,7 +62,9 @@ def test_without_hyperparameters_the_rate_stays(make):
     list(run(first, weights, gradient_batches(2)))
     second, _ = built(make(0.5), arrays(0))
     write_state(second, read_state(first, hyperparameters=False), hyperparameters=False)
-    assert float(second.learning_rate.numpy()) == 0.5
+    assert {float(x.learning_rate.numpy()) for x in getattr(second, "optimizers", [second])} == {
+        0.5
+    }
     assert int(keras.ops.convert_to_numpy(second.iterations)) > 0
 
 

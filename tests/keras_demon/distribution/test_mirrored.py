@@ -25,6 +25,7 @@ from tests.keras_demon.distribution.training import (
     prepare,
 )
 
+SLOW = pytest.mark.slow
 Mirrored = tf.distribute.MirroredStrategy
 SETUPS = [
     (by_fit, 2, Mirrored),
@@ -36,15 +37,19 @@ SETUPS = [
 ]
 
 
+# The default run has each option with and without `merge_call`, and each kind of rule.
+QUICK = {("demon-adam", j, k) for j in range(3) for k in (2, 4 * bool(j))}
+QUICK |= {("yellowfin", 1, 4), ("demon-sgd", 2, 1)}
+
+
 def matrix():
-    """All of it is `slow`, but for one case per optimizer, and each option on each path."""
-    for (i, name), (j, options), (k, setup) in itertools.product(
-        enumerate(CLASS_NAMES), enumerate(OPTIONS), enumerate(SETUPS)
+    for name, (j, options), (k, setup) in itertools.product(
+        CLASS_NAMES, enumerate(OPTIONS), enumerate(SETUPS)
     ):
-        quick = k < 3 if name == "demon-adam" else (j, k) == (i % 3, (i // 2) % 6)
+        quick = (name, j, k) in QUICK
         driver, count, kind = setup
         label = f"{name}-{options}-{driver.__name__}-{count}-{kind.__name__}"
-        yield pytest.param(name, options, *setup, id=label, marks=[] if quick else pytest.mark.slow)
+        yield pytest.param(name, options, *setup, id=label, marks=[] if quick else SLOW)
 
 
 @pytest.mark.parametrize(("name", "options", "driver", "count", "kind"), list(matrix()))
@@ -54,7 +59,7 @@ def test_every_device_has_the_weights_of_one_device(name, options, driver, count
     assert_close(held, [on_one_device(driver, name, options)] * count)
 
 
-@pytest.mark.parametrize("options", ["clipnorm", "accumulation"])
+@pytest.mark.parametrize("options", [pytest.param("clipnorm", marks=SLOW), "accumulation"])
 def test_eager_strategy_run(options):
     model = by_loop(mirrored(2), "demon-sgd", options, wrap=lambda step: step)
     assert_close(model.get_weights(), on_one_device(by_loop, "demon-sgd", options))
@@ -102,10 +107,11 @@ def test_one_reduction_and_one_compiled_update_per_device_and_update():
 @pytest.mark.parametrize(
     ("wrapper", "kind", "accumulation", "scale"),
     [
-        (keras.optimizers.LossScaleOptimizer, Mirrored, None, 1024),
-        (keras.optimizers.LossScaleOptimizer, Mirrored, 2, 1024),
+        (keras.optimizers.LossScaleOptimizer, Mirrored, None, 512),
+        (keras.optimizers.LossScaleOptimizer, Mirrored, 2, 256),
+        (keras.optimizers.LossScaleOptimizer, NoMergeCall, None, 512),
+        (keras.optimizers.LossScaleOptimizer, NoMergeCall, 2, 256),
         (keras_demon.LossScaleOptimizer, Mirrored, None, 512),
-        (keras_demon.LossScaleOptimizer, NoMergeCall, None, 512),
     ],
 )
 def test_an_overflow_on_the_second_replica_touches_no_weight(wrapper, kind, accumulation, scale):
@@ -149,14 +155,56 @@ def test_mixed_float16_fit_stays_finite():
     assert_close(model.get_weights(), [np.array([[1 - 0.1 * 2 * 0.01]])], tolerance=1e-4)
 
 
-def test_the_stock_loss_scaler_is_refused_where_it_would_hang():
-    model = prepare(mirrored(2, NoMergeCall), "sgd", None, keras.optimizers.LossScaleOptimizer)
-    with pytest.raises(ValueError, match=r"keras_demon\.LossScaleOptimizer"):
-        fit(model)
+@pytest.mark.parametrize("inner", ["ours", "ours in a MultiOptimizer", "stock"])
+def test_mixed_float16_trains_on_when_only_the_second_replica_overflows(inner):
+    def make():
+        if inner == "stock":
+            return keras_demon.LossScaleOptimizer(keras.optimizers.SGD(0.01, 0.9))
+        if inner == "ours":
+            return keras_demon.SGD(0.01, 0.9)
+        routes = keras.optimizers.OptimizerMap(keras_demon.SGD(0.01, 0.9), {})
+        return keras.optimizers.MultiOptimizer(routes)
+
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        with mirrored(2).scope():
+            model = keras.Sequential(
+                [keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")]
+            )
+            model.compile(make(), "mse")
+    finally:
+        keras.config.set_dtype_policy("float32")
+    batch = np.ones((2, 1), "float32"), np.array([[0.0], [30.0]], "float32")
+    model.fit(tf.data.Dataset.from_tensors(batch).repeat(6), verbose=0, shuffle=False)
+    # The second replica's gradient is 30, which float16 holds up to a scale of 2**11.
+    assert model.optimizer.dynamic_scale.numpy() == 2**11
+    assert_close(model.get_weights(), [np.array([[0.3 + 0.9 * 0.3 + 0.01 * 29.4]])], 1e-3)
+
+
+def test_a_sum_that_is_not_finite_changes_nothing_on_any_replica():
+    strategy = mirrored(2)
+    model = prepare(strategy, "yellowfin", "clipnorm")
+    optimizer, weights = model.optimizer, model.trainable_variables
+    optimizer.build(weights)
+
+    @tf.function
+    def step(value):
+        strategy.run(lambda: optimizer.apply([tf.fill(w.shape, value) for w in weights]))
+
+    step(tf.constant(0.1))
+    before = copies(strategy, model), keras_demon.saving.read_state(optimizer)
+    step(tf.constant(np.nan))
+    assert_close((copies(strategy, model), keras_demon.saving.read_state(optimizer)), before, 1e-6)
 
 
 @pytest.mark.parametrize(
-    ("saved_on", "resumed_on", "kind"), [(2, 4, "h5"), (4, 1, "h5"), (4, 2, "tf")]
+    ("saved_on", "resumed_on", "kind"),
+    [
+        (2, 1, "h5"),
+        (1, 2, "tf"),
+        pytest.param(2, 4, "h5", marks=SLOW),
+        pytest.param(4, 2, "tf", marks=SLOW),
+    ],
 )
 def test_state_saved_on_n_devices_resumes_on_m(tmp_path, saved_on, resumed_on, kind):
     def start(count):

@@ -38,9 +38,17 @@ def on_both(folder, label):
     return [list(np.load(folder / f"{label}-{index}.npz").values()) for index in range(2)]
 
 
-@pytest.mark.parametrize("number", range(len(worker.CASES)))
+@pytest.mark.parametrize("number", worker.QUICK)
 def test_both_workers_have_the_weights_of_one_device(folder, number):
     assert_close(on_both(folder, number), [on_one_device(*worker.CASES[number])] * 2)
+
+
+@pytest.mark.slow
+def test_all_other_cases(tmp_path):
+    finish(*start_cluster("-m", worker.__name__, tmp_path, "the rest"))
+    for number, case in enumerate(worker.CASES):
+        if number not in worker.QUICK:
+            assert_close(on_both(tmp_path, number), [on_one_device(*case)] * 2)
 
 
 def test_loss_scaling(folder):

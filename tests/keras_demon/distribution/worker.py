@@ -7,7 +7,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import pytest
 
 import keras_demon
 from tests.keras_demon.distribution.training import OPTIONS, by_fit, by_loop, prepare
@@ -19,6 +18,7 @@ CASES = [
     for name in ("demon-sgd", "demon-adam")
     for options in OPTIONS
 ]
+QUICK = (3, 7, 11)  # Each option once, with both drivers and both rules.
 
 
 def interrupted_run(strategy, *callbacks):
@@ -43,10 +43,13 @@ def main(folder, task):
         print(f"trained epochs {epochs}")
         return
     for number, (driver, name, options) in enumerate(CASES):
-        np.savez(folder / f"{number}-{index}.npz", *driver(strategy, name, options).get_weights())
-    np.savez(folder / f"scaled-{index}.npz", *scaled_run(strategy, keras_demon.LossScaleOptimizer))
-    with pytest.raises(ValueError, match=r"keras_demon\.LossScaleOptimizer"):
-        scaled_run(strategy, keras.optimizers.LossScaleOptimizer)
+        if (number in QUICK) == (task == "train"):
+            weights = driver(strategy, name, options).get_weights()
+            np.savez(folder / f"{number}-{index}.npz", *weights)
+    if task == "the rest":
+        return
+    scaled = scaled_run(strategy, keras.optimizers.LossScaleOptimizer)
+    np.savez(folder / f"scaled-{index}.npz", *scaled)
 
     def die_in_third_epoch(batch, logs):
         if index == 1 and batch == 1 and (folder / "backup/epoch-2.weights.h5").exists():

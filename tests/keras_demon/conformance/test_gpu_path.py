@@ -1,0 +1,208 @@
+"""What a GPU needs of every optimizer, checked from a CPU."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_demon
+from tests import gpu_probes
+from tests.keras_demon import reference
+from tests.keras_demon.support import (
+    BACKEND,
+    CLASS_NAMES,
+    arrays,
+    assert_close,
+    each_class,
+    every_class,
+    examples,
+    gradient_batches,
+    numbers,
+    small_model,
+    variables,
+)
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    from tests.keras_demon.distribution.training import mirrored
+
+ARGUMENTS = {"learning_rate": 0.01, "total_steps": 8, "weight_decay": 0.1}
+OPTIONS = {
+    "plain": {},
+    "clipped and averaged": {"global_clipnorm": 9, "use_ema": True, "ema_overwrite_frequency": 2},
+    "accumulated": {"clipnorm": 9, "gradient_accumulation_steps": 2},
+    "loss scaled": {"clipvalue": 9, "rate_multipliers": {"1": 0.5}},
+}
+
+
+def with_options(test):
+    """All options for one optimizer, and one for each other. The rest is slow."""
+    cases = [
+        pytest.param(name, options, marks=[] if quick else pytest.mark.slow)
+        for i, name in enumerate(CLASS_NAMES)
+        for j, options in enumerate(OPTIONS)
+        for quick in [name == "demon-adam" or j == i % len(OPTIONS)]
+    ]
+    return pytest.mark.parametrize(("name", "options"), cases)(test)
+
+
+def make(name, options, **arguments):
+    optimizer = keras_demon.get(name, **ARGUMENTS | OPTIONS[options] | arguments)
+    wraps = options == "loss scaled"
+    return keras.optimizers.LossScaleOptimizer(optimizer, 4.0) if wraps else optimizer
+
+
+def replica_step(strategy, name, options, **arguments):
+    with strategy.scope():
+        model, optimizer = (
+            small_model(constraint=keras.constraints.NonNeg()),
+            make(name, options, **arguments),
+        )
+        optimizer.build(model.trainable_variables)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(model(x)))
+        gradients = tape.gradient(loss, model.trainable_variables)
+        assert isinstance(gradients[0], tf.IndexedSlices)
+        optimizer.apply(gradients, model.trainable_variables)
+
+    return step
+
+
+def check_graph(strategy, name, options, **arguments):
+    step = replica_step(strategy, name, options, **arguments)
+    traced = tf.function(lambda x: strategy.run(step, (x,)), autograph=False)
+    graph = traced.get_concrete_function(tf.TensorSpec((None, 2), "int32")).graph
+    # Accumulation has a branch, which spares all calls but one the sum and the update.
+    assert len(gpu_probes.branches_on_a_device_value(graph)) == (options == "accumulated")
+    if not gpu_probes.knows_gpu_kernels():
+        pytest.skip("needs a build of TensorFlow with CUDA")
+    assert gpu_probes.ops_without_a_gpu_kernel(graph) == {}
+
+
+@with_options
+def test_the_replica_step_has_gpu_kernels_and_no_branch(name, options):
+    check_graph(mirrored(2), name, options)
+
+
+@with_options
+def test_so_has_a_step_on_one_device_without_xla(name, options):
+    check_graph(tf.distribute.get_strategy(), name, options, jit_compile=False)
+
+
+@with_options
+def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, options):
+    strategy = mirrored(2)
+    hlo = gpu_probes.replica_hlo(
+        strategy, replica_step(strategy, name, options), tf.ones((4, 2), "int32")
+    )
+    assert gpu_probes.collectives(hlo) == 1 + (options == "loss scaled")
+    assert gpu_probes.instructions(hlo, "conditional") == (options == "accumulated")
+
+
+@pytest.mark.every_backend
+@with_options
+def test_after_the_first_epoch_nothing_compiles_and_no_step_reads_on_the_host(name, options):
+    model, stack, steady = small_model(), contextlib.ExitStack(), contextlib.ExitStack()
+    model.compile(
+        make(name, options, total_steps=None, weight_decay=keras_demon.schedules.Cosine(0.1)), "mse"
+    )
+    seen = {}
+
+    class Watch(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                seen["compiled"] = stack.enter_context(gpu_probes.compilations())
+
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 2:
+                stack.close()
+
+        def on_train_batch_end(self, batch, logs=None):
+            # Where steps may be skipped, FitHorizon looks at the clock before batch 1, 5, 21...
+            if batch == 1 and seen:
+                seen["reads"] = steady.enter_context(gpu_probes.host_reads("keras_demon"))
+            elif batch == 4:
+                steady.close()
+
+    with stack:
+        callbacks = [keras_demon.FitHorizon(), Watch()]
+        model.fit(*examples(38), 8, 3, verbose=0, validation_data=examples(8), callbacks=callbacks)
+    assert seen["compiled"] == []
+    # torch has no way to skip a step but to ask whether it overflowed.
+    assert len(seen["reads"]) == 3 * (options == "loss scaled" and BACKEND == "torch"), seen[
+        "reads"
+    ]
+
+
+@pytest.mark.backend("torch")
+@each_class
+def test_torch_launches_no_more_operations_than_stock_adam(name):
+    def operations(optimizer):
+        shapes = [(64,)] * 20 + [(100, 100)] * 10
+        weights, gradients = variables(arrays(0, shapes)), [ops.ones(shape) for shape in shapes]
+        for _ in range(2):
+            with gpu_probes.torch_operations() as names:
+                optimizer.apply(gradients, weights)
+        return names
+
+    ours = operations(keras_demon.get(name, total_steps=9))
+    # YellowFin measures each gradient, and Padam picks one of two powers for each weight.
+    allowance = {"yellowfin": 220, "padam": 15}.get(name, 0)
+    assert len(ours) <= len(operations(keras.optimizers.Adam())) + allowance, ours
+
+
+def on_device(index, values):
+    """On torch, the only other device of a machine without a GPU holds no numbers."""
+    if BACKEND == "jax":
+        import jax
+
+        return [keras.Variable(jax.device_put(x, jax.devices()[index])) for x in values]
+    with keras.device({"torch": "meta" if index else "cpu"}.get(BACKEND, f"cpu:{index}")):
+        return variables(values)
+
+
+@pytest.mark.every_backend
+@every_class
+@pytest.mark.parametrize("places", [(0, 1), (1, 1), (1, 2)], ids=str)
+def test_weights_on_other_devices_than_the_optimizer(name, places):
+    options = {"global_clipnorm": 30, "gradient_accumulation_steps": 2, "use_ema": True}
+    arguments = ARGUMENTS | (options if places == (1, 2) else {})
+    if BACKEND == "torch" and (name == "yellowfin" or places == (1, 2)):
+        pytest.skip("needs numbers from the other device")
+    start, batches = arrays(0), gradient_batches(4)
+    weights = on_device(places[0], start[:9]) + on_device(places[1], start[9:])
+    sites = [str(weight.value.device) for weight in weights]
+    optimizer = keras_demon.get(name, **arguments)
+    for batch in batches:
+        gradients = on_device(places[0], batch[:9]) + on_device(places[1], batch[9:])
+        optimizer.apply([gradient.value for gradient in gradients], weights)
+    assert [str(weight.value.device) for weight in weights] == sites
+    for block in optimizer.state.blocks:
+        assert {str(slot.value.device) for slot in block.slots.values()} <= {
+            sites[block.indices[0]]
+        }
+    *_, expected = reference.trajectory(name, start, batches, **arguments)
+    if readable := [i for i, site in enumerate(sites) if site != "meta"]:
+        assert_close(numbers(weights[i] for i in readable), [expected[i] for i in readable])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"global_clipnorm": 0.1, "use_ema": True}])
+def test_fit_with_an_embedding_on_another_device(arguments):
+    def train(device):
+        with tf.device(device):
+            table = keras.layers.Embedding(1400, 3, embeddings_initializer="ones")
+            table.build()
+        head = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(np.c_[1:7] / 9))
+        model = keras.Sequential(
+            [keras.Input((2,), dtype="int32"), table, keras.layers.Flatten(), head]
+        )
+        model.compile(keras_demon.DemonAdam(0.01, total_steps=4, **arguments), "mse")
+        model.fit(*examples(), 8, verbose=0, shuffle=False)
+        return model.get_weights()
+
+    assert_close(train("CPU:1"), train("CPU:0"))

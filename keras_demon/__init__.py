@@ -4,14 +4,16 @@ import importlib
 from typing import Any
 
 from keras_demon import saving, schedules
-from keras_demon.base import Optimizer
+from keras_demon.callbacks import companion  # noqa: F401  (It joins Keras's callback lists.)
 from keras_demon.callbacks.fit_horizon import FitHorizon
 from keras_demon.callbacks.logger import LogHyperparameters
 from keras_demon.callbacks.plateau import DecayOnPlateau, DemonOnPlateau
 from keras_demon.convert import from_keras
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.hyperparameters.multipliers import layerwise_decay
 from keras_demon.loss_scale import LossScaleOptimizer
 from keras_demon.models import evaluating, optimizers_of
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.adagrad import Adagrad
 from keras_demon.optimizers.adam import Adam, AdamW
 from keras_demon.optimizers.aggmo import AggMo
@@ -24,6 +26,7 @@ from keras_demon.optimizers.rmsprop import RMSprop
 from keras_demon.optimizers.sgd import SGD, SGDW
 from keras_demon.optimizers.yellowfin import YellowFin
 from keras_demon.registry import get, names, register
+from keras_demon.rule import Rule, Slot
 
 __all__ = [
     "QHM",
@@ -45,10 +48,13 @@ __all__ = [
     "Padam",
     "QHAdam",
     "RMSprop",
+    "Rule",
+    "Slot",
     "YellowFin",
     "evaluating",
     "from_keras",
     "get",
+    "layerwise_decay",
     "names",
     "optimizers_of",
     "register",

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_demon.base import Optimizer
 from keras_demon.checks import canonical_name
+from keras_demon.optimizer import Optimizer
 
 T = TypeVar("T", bound=type[Optimizer])
 
@@ -27,6 +27,10 @@ def register(name: str, **variants: dict[str, Any]) -> Callable[[T], T]:
 def names() -> list[str]:
     """The names that `get` knows."""
     return sorted(_BY_NAME)
+
+
+def class_of(name: str) -> type[Optimizer]:
+    return _BY_NAME[canonical_name("optimizer", name, _BY_NAME)][0]
 
 
 def get(name: str, /, *, preset: str | None = None, **arguments: Any) -> Optimizer:

@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_demon.base import Optimizer
 from keras_demon.models import optimizers_of
+from keras_demon.optimizer import Optimizer
 
 
 class OptimizerCallback(keras.callbacks.Callback):
@@ -26,7 +26,10 @@ class OptimizerCallback(keras.callbacks.Callback):
                 "pass yours as `optimizers`."
             )
 
+    def sync(self) -> None:
+        _ = self.model  # On JAX, this brings the variables back from the training loop.
+
     @property
     def optimizers(self) -> list[Optimizer]:
-        _ = self.model  # On JAX, this brings the variables back from the training loop.
+        self.sync()
         return self._found

@@ -2,11 +2,12 @@
 
 from typing import Any, ClassVar
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import NON_NEGATIVE, check_choice
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer
 from keras_demon.optimizers.moments import root
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -25,6 +26,7 @@ class Adagrad(Optimizer):
     """
 
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     options = ("initial_accumulator_value", "epsilon_inside_root")
     presets: ClassVar = {
         "torch": {"initial_accumulator_value": 0, "epsilon": 1e-10, "epsilon_inside_root": False},
@@ -57,4 +59,4 @@ class Adagrad(Optimizer):
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         square = slots["square"] + g * g
         size = root(square, h.epsilon, self.epsilon_inside_root)
-        return w - h.learning_rate * g / size, {"square": square}
+        return w - h.learning_rate * (g / size), {"square": square}

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import MOMENTUM
-from keras_demon.hyperparameters import Hyperparameter
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer
+from keras_demon.optimizers.moments import summable
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -26,6 +28,7 @@ class AggMo(Optimizer):
     """
 
     betas = Hyperparameter(MOMENTUM, several=True)
+    elementwise = True
     momentum_name = "betas"
 
     def __init__(
@@ -35,9 +38,11 @@ class AggMo(Optimizer):
         self.betas = betas
 
     def slots(self) -> dict[str, float]:
-        return {f"velocity_{i}": 0.0 for i in range(len(self.settings["betas"].source))}
+        return {f"velocity_{i}": 0.0 for i in range(len(self.hyperparameters["betas"].source))}
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
+        g, rate = summable(g), h.learning_rate / len(slots)
         new = {name: beta * v + g for (name, v), beta in zip(slots.items(), h.betas, strict=True)}
-        first, *others = new.values()
-        return w - h.learning_rate / len(new) * sum(others, first), new
+        for v in new.values():
+            w = w - rate * v
+        return w, new

@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 from keras import ops
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
-from keras_demon.hyperparameters import Hyperparameter
-from keras_demon.optimizers.moments import average, root
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer
+from keras_demon.optimizers.moments import average, capped, root
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
 
 
@@ -31,6 +32,7 @@ class RMSprop(Optimizer):
     rho = Hyperparameter(BELOW_ONE)
     momentum = Hyperparameter(MOMENTUM)
     epsilon = Hyperparameter(NON_NEGATIVE)
+    elementwise = True
     momentum_name = "momentum"
     options = ("centered", "initial_accumulator_value", "epsilon_inside_root")
     presets: ClassVar = {
@@ -60,15 +62,16 @@ class RMSprop(Optimizer):
 
     def slots(self) -> dict[str, float]:
         slots = {"square": self.initial_accumulator_value} | ({"mean": 0} if self.centered else {})
-        return slots if self.settings["momentum"].source == 0 else slots | {"velocity": 0}
+        return slots if self.hyperparameters["momentum"].source == 0 else slots | {"velocity": 0}
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
         new = {"square": average(slots["square"], g * g, h.rho)}
         spread = new["square"]
         if self.centered:
             new["mean"] = average(slots["mean"], g, h.rho)
-            spread = ops.relu(spread - new["mean"] * new["mean"])  # Rounding can go below zero.
-        move = h.learning_rate * g / root(spread, h.epsilon, self.epsilon_inside_root)
+            # Rounding can go below zero.
+            spread = ops.relu(spread - capped(new["mean"] * new["mean"]))
+        move = h.learning_rate * (g / root(spread, h.epsilon, self.epsilon_inside_root))
         if "velocity" in slots:
             move = new["velocity"] = h.momentum * slots["velocity"] + move
         return w - move, new

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_demon.base import Optimizer, Slots, Values
 from keras_demon.checks import BELOW_ONE, MOMENTUM, check_count
-from keras_demon.hyperparameters import Hyperparameter
-from keras_demon.optimizers.moments import average, filled_share
+from keras_demon.hyperparameters.declarations import Hyperparameter
+from keras_demon.optimizer import Optimizer
+from keras_demon.optimizers.moments import average, capped, filled_share
 from keras_demon.registry import register
+from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor, working_dtype
 
 _TINY = 1e-18  # Keeps quotients finite when gradients vanish; its square still fits float32.
@@ -42,6 +43,7 @@ class YellowFin(Optimizer):
 
     momentum = Hyperparameter(MOMENTUM)
     beta = Hyperparameter(BELOW_ONE)
+    elementwise = True
     momentum_name = "momentum"
     options = ("window",)
 
@@ -66,7 +68,7 @@ class YellowFin(Optimizer):
 
     def observe(self, old: Slots, gradients: list[Tensor], slots: list[Slots], h: Values) -> Slots:
         def squared_norm(tensors: Any) -> Tensor:
-            return sum(ops.cast(ops.sum(x * x), working_dtype()) for x in tensors)
+            return capped(sum(ops.cast(ops.sum(x * x), working_dtype()) for x in tensors))
 
         def track(name: str, value: Tensor) -> Tensor:
             new[name] = average(old[name], value, h.beta)
@@ -87,7 +89,7 @@ class YellowFin(Optimizer):
         distance = track("distance", track("norm", ops.sqrt(square)) / mean_square)
 
         # y = x - 1 solves y**3 + p*y + p = 0; this form of its root loses no digits.
-        scale = distance * low / ops.sqrt(6 * variance)  # sqrt(p / 3)
+        scale = ops.clip(distance * low / ops.sqrt(6 * variance), _TINY, 1 / _TINY)  # sqrt(p / 3)
         x = 1 - 2 * scale * ops.sinh(ops.arcsinh(1.5 / scale) / 3)
         root = ops.maximum(x, (ops.sqrt(high) - ops.sqrt(low)) / (ops.sqrt(high) + ops.sqrt(low)))
         keep = ops.where(is_first, ops.ones_like(h.beta), h.beta)  # One gradient has no variance.

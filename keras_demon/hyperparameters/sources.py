@@ -1,6 +1,5 @@
-"""Hyperparameters as run-time values: each number, also inside a schedule, is in a variable."""
+"""Where a hyperparameter comes from. Each number, also inside a schedule, is in a variable."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_demon.checks import Interval
-from keras_demon.schedules.schedule import Schedule, levels_of, map_numbers, value_at
+from keras_demon.schedules.schedule import Schedule, map_numbers, value_at
 from keras_demon.tensors import Tensor, Variable, working_dtype
 
 
@@ -50,8 +48,8 @@ def form_of(source: Any) -> str:
 
 
 @dataclass
-class Setting:
-    """One optimizer's hyperparameter: a number, a schedule, or a tuple of those."""
+class Binding:
+    """A number, a schedule or a tuple of those, and the variable that holds its numbers."""
 
     source: Any
     variable: Variable  # None if the source is foreign or holds no number.
@@ -93,74 +91,3 @@ class Setting:
             return given if now == now.dtype.type(given) else float(str(now))
 
         return map_numbers(refresh, self.source)
-
-
-class Hyperparameter:
-    """Declares an optimizer's attribute that takes a number or a schedule.
-
-    Reading gives the value for the next step. Assigning takes effect at once, in compiled
-    programs too.
-
-    Args:
-        allowed: The values that it may take, at any step.
-        optional: None turns it off.
-        several: It is a sequence, with a number or a schedule in each place.
-        fixed_form: It must stay the kind of schedule that the constructor made.
-    """
-
-    def __init__(
-        self,
-        allowed: Interval,
-        *,
-        optional: bool = False,
-        several: bool = False,
-        fixed_form: bool = False,
-    ) -> None:
-        self.allowed, self.optional = allowed, optional
-        self.several, self.fixed_form = several, fixed_form
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
-        return self if optimizer is None else optimizer.settings.value(self.name)
-
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        if hasattr(optimizer, "settings"):  # Keras's constructor writes its defaults earlier.
-            optimizer.settings.assign(self, self._check(value))
-
-    def _check(self, value: Any) -> Any:
-        if value is None and self.optional:
-            return None
-        if not self.several:
-            return value if is_foreign(value) else self._check_part(value)
-        if isinstance(value, str) or not hasattr(value, "__len__") or len(value) == 0:
-            raise ValueError(
-                f"`{self.name}` must be a sequence with at least one entry. "
-                f"Received: {self.name}={value!r}"
-            )
-        return tuple(self._check_part(part) for part in value)
-
-    def _check_part(self, part: Any) -> Any:
-        for level in levels_of(part):
-            number = self.allowed.check(self.name, level)
-            # Guards against a value such as 0.99999999, which float32 makes 1.
-            self.allowed.check(f"{working_dtype()}({self.name})", np.array(number, working_dtype()))
-        return part if isinstance(part, Schedule) else float(part)
-
-
-class ScheduleField:
-    """Declares an attribute that reads and sets one field of the momentum's schedule."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
-        if optimizer is None:
-            return self
-        return getattr(optimizer.settings[optimizer.momentum_name].current_source(), self._field)
-
-    def __set__(self, optimizer: Any, value: float) -> None:
-        schedule = optimizer.settings[optimizer.momentum_name].current_source()
-        changed = dataclasses.replace(schedule, **{self._field: value})
-        setattr(optimizer, optimizer.momentum_name, changed)

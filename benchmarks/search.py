@@ -28,7 +28,7 @@ import tuning
 from benchmarks.timing import Ratio
 from tuning import grids, results
 from tuning.cli import tune
-from tuning.oracles import journal as oracles
+
 
 app = typer.Typer(help=__doc__)
 

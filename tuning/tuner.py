@@ -207,10 +207,6 @@ class Tuner(ModelSearch):
         self._verbose = keywords.get("verbose", 1) != 0
         if not (self._has_own_run_trial or self.has_own_fit):
             positional, keywords = (), interception.name_arguments(positional, keywords)
-            validates = keywords.get("validation_split") or "validation_data" in keywords
-            objective = self.journal.oracle.objective.name
-            if not (validates or self._folds) and objective.startswith("val_"):
-                raise UsageError(f"{objective} needs validation_data, validation_split or folds.")
             epochs = keywords.setdefault("epochs", 1)
             if not isinstance(epochs, int) or epochs < 1:
                 raise UsageError(f"epochs must be a whole number, at least 1; got {epochs!r}.")

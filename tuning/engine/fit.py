@@ -72,7 +72,8 @@ class Fit:
         checkpoint = checkpoint if self.resumable else None
         start = self._resume(checkpoint) or self._join(prefixes)
         forks = prefixes.forks(self.course, self.later) if self.course else set()
-        recorder = Recorder(self.progress, self.vital, tracks_weights=self.evidence is not None)
+        foreseen = self.course.values if self.course else {}
+        recorder = Recorder(self.progress, self.vital, self.evidence is not None, foreseen)
         recorder.async_safe = isinstance(self.loop, StockLoop)
         history = History(self.progress.curves)
         keeper = _Keeper(self, start, checkpoint, prefixes, forks, watch)

@@ -8,6 +8,7 @@ from sklearn import model_selection
 
 from tuning.errors import UsageError
 from tuning.loop import feeds, keras_internals
+from tuning.loop.digests import as_array
 
 _DATA = ("x", "y", "sample_weight")
 
@@ -78,7 +79,7 @@ def _classes(y: Any) -> np.ndarray | None:
     """From labels, or from one-hot rows."""
     if y is None or keras.tree.is_nested(y):
         return None
-    y = np.asarray(keras.ops.convert_to_numpy(y) if keras.ops.is_tensor(y) else y)
+    y = as_array(y)
     if y.dtype.kind not in "biuf" or (y != np.round(y.astype("float64"))).any():
         return None
     if y.size == len(y):

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 import keras_demon
-from tuning.loop.digests import digest_values
+from tuning.loop.digests import as_array, digest_values
 
 
 @dataclass
@@ -49,8 +49,7 @@ class History(keras.callbacks.History):
 
 def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
     """A metric with a value per class has no single curve: its mean stands for it."""
-    tensors = {k: keras.ops.convert_to_numpy(v) for k, v in logs.items() if keras.ops.is_tensor(v)}
-    arrays = {name: np.asarray(tensors.get(name, value)) for name, value in logs.items()}
+    arrays = {name: as_array(value) for name, value in logs.items()}
     return {
         name: float(x.mean()) for name, x in arrays.items() if x.dtype.kind in "biufV" and x.size
     }
@@ -66,18 +65,27 @@ class Recorder(keras.callbacks.Callback):
     Args:
         vital: The figures that, like the loss, are finite unless the run has diverged.
         tracks_weights: Whether to note which weights each epoch's figures are of.
+        foreseen: Each hyperparameter's value at each step, as far as it is known. That is quicker
+            than asking the optimizer.
     """
 
-    def __init__(self, progress: Progress, vital: Collection[str], tracks_weights: bool) -> None:
+    def __init__(self, progress: Progress, vital: Collection[str], tracks_weights: bool, foreseen: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self.progress, self._vital, self._tracks_weights = progress, vital, tracks_weights
+        self._foreseen = foreseen
+        self.async_safe = False  # True under Keras's own loop, which then need not wait for each loss.
         self._began = time.perf_counter() - progress.seconds
         self._epoch_start = 0
         self._validated: str | None = None
         self._schedule: dict[str, float] = {}
 
     def next_stop(self, batch: int) -> int | None:
-        return self.params["steps"] and self.params["steps"] - 1
+        return None if self._foresees(batch) else self.params["steps"] and self.params["steps"] - 1
+
+    def _foresees(self, batch: int) -> bool:
+        """Whether the values at this epoch's last step are known."""
+        end = self.progress.step - batch + (self.params["steps"] or math.inf)
+        return bool(end <= len(self._foreseen.get("learning_rate", ())))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch_start, self._validated, self._schedule = -1, None, {}
@@ -87,10 +95,11 @@ class Recorder(keras.callbacks.Callback):
             self._epoch_start = self.progress.step - batch
         steps = self.params["steps"] or 1
         stride = self._model.steps_per_execution if self.async_safe else 1
-        if batch + stride >= steps > batch:
+        if self._foresees(batch):
+            last = {k: v[self._epoch_start + steps - 1] for k, v in self._foreseen.items()}
+            self._schedule = _as_curves(last, self._model.optimizer.momentum_name)
+        elif batch + stride >= steps > batch:
             self._schedule = rate_and_momentum(self.model.optimizer)
-
-    async_safe = False  # True under Keras's own loop, which then need not wait for each loss.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Under `steps_per_execution`, Keras counts the last execution as a whole one.
@@ -101,7 +110,7 @@ class Recorder(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._tracks_weights:
-            self._validated = self._digest()
+            self._validated = digest_weights(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         figures = numbers(logs)
@@ -110,11 +119,7 @@ class Recorder(keras.callbacks.Callback):
         if not self.progress.diverged:
             self.progress.add_epoch(figures | self._schedule)
             if self._tracks_weights:
-                self.progress.logs[self._validated or self._digest()] = figures
-
-    def _digest(self) -> str:
-        with keras_demon.evaluating(self.model):
-            return digest_weights(self.model)
+                self.progress.logs[self._validated or digest_weights(self.model)] = figures
 
     def _check(self, logs: Mapping[str, Any], names: Collection[str]) -> None:
         if not all(np.isfinite(logs[name]).all() for name in names if name in logs):
@@ -122,15 +127,19 @@ class Recorder(keras.callbacks.Callback):
 
 
 def rate_and_momentum(optimizer: Any) -> dict[str, float]:
-    """The values for the next step, named as curves are. Of AggMo's momenta, the largest."""
+    """The values for the next step, named as curves are."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     if isinstance(optimizer, keras_demon.Optimizer):
-        values, prefix = optimizer.current_values(), str(optimizer.momentum_name)
-        rate, momenta = values["learning_rate"], [values[k] for k in values if k.startswith(prefix)]
-    elif isinstance(optimizer, keras.optimizers.Optimizer) and not hasattr(optimizer, "optimizers"):
-        rate = float(str(keras.ops.convert_to_numpy(optimizer.learning_rate)))
-        given = (getattr(optimizer, name, None) for name in ("momentum", "beta_1"))
-        momenta = [value for value in given if isinstance(value, float)][:1]
-    else:
+        return _as_curves(optimizer.current_values(), optimizer.momentum_name)
+    if not isinstance(optimizer, keras.optimizers.Optimizer) or hasattr(optimizer, "optimizers"):
         return {}
-    return {"learning_rate": rate} | ({"momentum": max(momenta)} if momenta else {})
+    name = next((x for x in ("momentum", "beta_1") if isinstance(vars(optimizer).get(x), float)), "")
+    values = {"learning_rate": keras.ops.convert_to_numpy(optimizer.learning_rate)}
+    return _as_curves(values | ({name: vars(optimizer)[name]} if name else {}), name)
+
+
+def _as_curves(values: Mapping[str, Any], momentum_name: str | None) -> dict[str, float]:
+    """Of AggMo's momenta, the largest. By way of text, a float32's 0.9 stays 0.9."""
+    momenta = [x for name, x in values.items() if momentum_name and name.startswith(momentum_name)]
+    curves = {"learning_rate": values["learning_rate"]} | ({"momentum": momenta} if momenta else {})
+    return {name: float(str(np.max(value))) for name, value in curves.items()}

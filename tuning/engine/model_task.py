@@ -14,13 +14,13 @@ import numpy as np
 import keras_demon
 from tuning import results, storage
 from tuning.engine import interception, weights
-from tuning.engine.callbacks import BestEpoch
+from tuning.engine.callbacks import BestEpoch, is_known
 from tuning.engine.evidence import Evidence
 from tuning.engine.fit import Fit
 from tuning.engine.history import History, digest_weights, numbers
 from tuning.engine.trial import Outcome, Stored, Trial
 from tuning.engine.user_fit import UserFits
-from tuning.errors import unknown
+from tuning.errors import UsageError, unknown
 from tuning.loop import keras_internals, randomness
 
 
@@ -112,6 +112,9 @@ class ModelTask:
     ) -> History:
         self.fits.programs.note_garbage(model)
         fit = self.fits.prepare(model, given, trial.seed, alone=self.is_plain)
+        may_log = fit.loop.validation or not self.is_plain or not all(map(is_known, fit.callbacks))
+        if self.metric.startswith("val_") and not may_log:
+            raise UsageError(f"{self.metric} needs validation_data, validation_split or folds.")
         if not self.is_plain and self.best_epoch not in fit.callbacks:
             fit.callbacks.append(self.best_epoch)
         self._fit = fit

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 
-import keras_demon
 from model_zoo.splits import rows, size
 from tuning import storage
 from tuning.engine import evidence
@@ -144,8 +143,7 @@ class ProblemTask:
     def evaluate(self, model: keras.Model, loss: float = 0.0) -> dict[str, float]:
         if not math.isfinite(loss):
             return dict.fromkeys(self._scored, math.nan)
-        with keras_demon.evaluating(model):
-            return {name: self.problem.evaluate(model, x) for name, x in self._scored.items()}
+        return {name: self.problem.evaluate(model, x) for name, x in self._scored.items()}
 
     def course(self, settings: Settings, seed: int) -> Course:
         values = _foreseeable_values(json.dumps(settings), self.steps_per_epoch)

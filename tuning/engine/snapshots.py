@@ -15,6 +15,7 @@ from keras_demon import saving
 from tuning import results, storage
 from tuning.engine.history import Progress
 from tuning.errors import UsageError
+from tuning.loop.digests import as_array
 from tuning.loop.programs import held_optimizers
 
 Arrays = dict[str, np.ndarray]
@@ -22,7 +23,7 @@ Arrays = dict[str, np.ndarray]
 
 def to_array(value: Any) -> np.ndarray:
     """A copy. NumPy's files have no bfloat16, and float32 holds it exactly."""
-    array = np.array(keras.ops.convert_to_numpy(value))
+    array = np.array(as_array(value))
     return array.astype("float32") if array.dtype.kind == "V" else array
 
 

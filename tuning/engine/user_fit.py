@@ -15,7 +15,7 @@ from tuning.engine.evidence import Evidence, Streams
 from tuning.engine.fit import Fit
 from tuning.engine.prefixes import Course
 from tuning.errors import UsageError
-from tuning.loop import descriptions, feeds, keras_internals, programs
+from tuning.loop import feeds, keras_internals, programs
 from tuning.loop.digests import digest_values
 from tuning.loop.epochs import Loop
 from tuning.loop.feeds import Arrays, Feed, Stream
@@ -59,7 +59,8 @@ class UserFits:
         order = [str(given.get("shuffle", True)), *map(given.get, names), validation_freq]
         fit.evidence.add("order", repr(order))
         fit.evidence.add("epochs", repr(epochs))
-        fit.resumable = is_closed and _restarts(loop.train) and all(map(known.is_known, callbacks))
+        are_known = all(map(known.is_known, callbacks))
+        fit.resumable = is_closed and are_known and _restarts(loop.train) and not epochs.start
         if alone and fit.resumable and _is_foreseeable(fit):
             assert loop.train.steps
             for optimizer in steered:
@@ -67,7 +68,7 @@ class UserFits:
             fit.course = _course(fit, seed, epochs.stop * loop.train.steps)
         elif steered:
             callbacks.insert(0, keras_demon.FitHorizon(steered))
-        if isinstance(loop, Loop) and not all(map(known.is_known, callbacks)):
+        if isinstance(loop, Loop) and not are_known:
             loop.forget_traces()  # In Keras, a callback can change the model before its trace.
         return fit
 
@@ -141,7 +142,7 @@ def _callbacks(model: keras.Model, given: Any) -> list[keras.callbacks.Callback]
     return [
         each
         for each in listed
-        if type(each) is not keras_demon.FitHorizon or (has_ours and getattr(each, "epochs", None))
+        if type(each) is not keras_demon.FitHorizon or (has_ours and each.epochs)
     ]
 
 
@@ -162,7 +163,7 @@ def _with_validation_data(given: dict[str, Any]) -> dict[str, Any]:
 def _unbounded(model: keras.Model) -> list[keras_demon.Optimizer]:
     """The optimizers that need a horizon, and were given none."""
     ours = keras_demon.optimizers_of(model)
-    return [x for x in ours if x.needs_horizon and not descriptions.total_steps_of(x)]
+    return [x for x in ours if x.needs_horizon and not x.clock.given_horizon]
 
 
 def _restarts(feed: Feed) -> bool:
@@ -178,7 +179,7 @@ def _is_foreseeable(fit: Fit) -> bool:
     model = fit.model
     return (
         isinstance(fit.loop.train, Arrays)
-        and not (fit.callbacks or fit.initial_epoch or keras_internals.has_own_steps(model))
+        and not (fit.callbacks or keras_internals.has_own_steps(model))
         and programs.signed_optimizers(model) == programs.held_optimizers(model)
         and int(model.optimizer.iterations) == 0
     )

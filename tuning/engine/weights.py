@@ -25,6 +25,7 @@ from tuning.engine.snapshots import Arrays, to_array, with_prefix
 from tuning.errors import UsageError
 from tuning.loop import keras_internals, randomness
 from tuning.loop.devices import environment
+from tuning.loop.digests import as_array
 
 _REMEDY = "Run the search again: it trains what is missing, and reuses what it can."
 _OUTPUTS_KEPT = 1000
@@ -218,9 +219,7 @@ def _describe_inputs(sample: Any) -> Any:
         return {name: _describe_inputs(each) for name, each in sample.items()}
     if isinstance(sample, list | tuple):
         return list(map(_describe_inputs, sample))
-    array = np.asarray(
-        keras.ops.convert_to_numpy(sample) if keras.ops.is_tensor(sample) else sample
-    )
+    array = as_array(sample)
     kind = {"f": keras.config.floatx(), "b": "bool", "i": "int32", "u": array.dtype.name}
     return " ".join([kind.get(array.dtype.kind, "string"), *map(str, array.shape[1:])])
 

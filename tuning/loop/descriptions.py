@@ -43,8 +43,3 @@ def parts(description: Any) -> Iterator[dict[str, Any]]:
     if isinstance(description, list | tuple):
         for each in description:
             yield from parts(each)
-
-
-def total_steps_of(optimizer: Any) -> int | None:
-    """The horizon that the user gave one of ours, as against one that a callback set."""
-    return describe(optimizer)["config"].get("total_steps")

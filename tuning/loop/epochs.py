@@ -8,7 +8,6 @@ from typing import Any, Protocol, TypeAlias
 
 import keras
 
-import keras_demon
 from tuning.loop import feeds, keras_internals
 from tuning.loop.feeds import Feed, Logs
 from tuning.loop.programs import Programs, Trace
@@ -109,12 +108,11 @@ class Loop:
         listeners = listeners or keras.callbacks.CallbackList(model=self.model)
         self.validation.rewind()
         self.model.stop_evaluating = False
-        with keras_demon.evaluating(self.model):
-            listeners.on_test_begin()
-            self.model.reset_metrics()
-            self.validation.begin_epoch()
-            logs = self._pass(self.validation, False, listeners)
-            listeners.on_test_end(logs)
+        listeners.on_test_begin()
+        self.model.reset_metrics()
+        self.validation.begin_epoch()
+        logs = self._pass(self.validation, False, listeners)
+        listeners.on_test_end(logs)
         return logs
 
     def _pass(self, feed: Feed, training: bool, listeners: Any, batch: int = 0) -> Logs:

@@ -98,26 +98,24 @@ def sketched_updates(model: keras.Model) -> Iterator[None]:
     """Signed optimizers only put each gradient in its weight, which is far quicker to trace."""
 
     def sketch(optimizer: keras_demon.Optimizer, place: int) -> Any:
-        def apply(grads: Any, trainable_variables: Any = None) -> None:
-            if trainable_variables is None:
-                return type(optimizer).apply(optimizer, grads)
-            optimizer.build(trainable_variables)
-            for gradient, weight in zip(grads, trainable_variables, strict=True):
+        def apply_if(go: Any, grads: Any, weights: Any) -> None:
+            optimizer.build(weights)
+            for gradient, weight in zip(grads, weights or optimizer.state.weights, strict=True):
                 if gradient is not None:
                     value = keras.ops.convert_to_tensor(gradient, weight.dtype, sparse=False)
                     value = value + place if place else value  # Which optimizer has which weight.
                     weight.assign(value if weight.constraint is None else weight.constraint(value))
 
-        return apply
+        return apply_if
 
     optimizers = signed_optimizers(model)
     for place, optimizer in enumerate(optimizers):
-        vars(optimizer)["apply"] = sketch(optimizer, place)
+        vars(optimizer)["apply_if"] = sketch(optimizer, place)
     try:
         yield
     finally:
         for optimizer in optimizers:
-            del vars(optimizer)["apply"]
+            del vars(optimizer)["apply_if"]
 
 
 def held_optimizers(model: keras.Model) -> list[keras.optimizers.Optimizer]:

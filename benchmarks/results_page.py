@@ -11,7 +11,8 @@ import pandas as pd
 import typer
 
 from tuning import report
-from tuning.report import published, standings
+from tuning.report import standings
+from tuning.reproduction import cells as published
 from tuning.results.methods import Method
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -29,7 +29,6 @@ from benchmarks.timing import Ratio
 from tuning import grids, results
 from tuning.cli import tune
 
-
 app = typer.Typer(help=__doc__)
 
 RATE, MOMENTUM = 1e-3, 0.9

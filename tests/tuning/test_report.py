@@ -14,7 +14,8 @@ from benchmarks import results_page
 from tests.tuning.support import FIT, X, Y, network
 from tuning import report, results, settings, storage
 from tuning.loop.descriptions import describe
-from tuning.report import code, figures, published, standings
+from tuning.report import code, figures, standings
+from tuning.reproduction import cells as published
 from tuning.results.methods import Method
 from tuning.settings import optimizers
 

@@ -10,7 +10,8 @@ import matplotlib
 import pandas as pd
 
 from tuning import results, storage
-from tuning.report import code, figures, published, standings
+from tuning.report import code, figures, standings
+from tuning.reproduction import cells as published
 from tuning.results import winners
 
 PAGE, FILES = "report.html", "report"

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from scipy import stats
 
-from tuning.report import published
+from tuning.reproduction import cells as published
 from tuning.results import Results, methods, show, winners
 
 SIGNIFICANCE = 0.05

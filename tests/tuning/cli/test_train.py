@@ -10,7 +10,7 @@ import model_zoo
 from tuning import results
 
 SGDM = ("--optimizer", "demon-sgd", "--learning-rate", 0.05)
-DATA = Path(os.environ.get("KERAS_DEMON_DATA", Path(__file__).parents[3] / "shared" / "data"))
+DATA = Path(os.environ.get("KERAS_DEMON_DATA", Path(__file__).parents[4] / "shared" / "data"))
 
 
 def result(folder):

@@ -91,7 +91,7 @@ _PROBLEMS = (
         data=images.MNIST,
         model="model_zoo.models.vae:build",
         loss="model_zoo.losses:own_loss",
-        score="model_zoo.scoring:mean_output",
+        score="model_zoo.models.vae:mean_loss",
         jit_on_cpu=True,
     ),
     Problem(

@@ -91,9 +91,13 @@ class Problem:
         splits: Splits,
         *,
         batch_size: int | None = None,
+        l2: bool = True,
         **compile_arguments: Any,
     ) -> keras.Model:
-        """A new compiled model. Give `optimizer` the problem's `clipping` yourself."""
+        """A new compiled model. Give `optimizer` the problem's `clipping` yourself.
+
+        `l2=False` takes the weights' penalties out of the loss, for decoupled weight decay.
+        """
         from model_zoo import backend
 
         batch_size = self._batch_size(splits.batch_size if batch_size is None else batch_size)
@@ -103,6 +107,9 @@ class Problem:
                 f" Pass batch_size={batch_size} to `load` as well."
             )
         model = _resolve(self.model)(splits, batch_size)
+        if not l2:
+            for weight in model.weights:
+                weight.regularizer = None
         if self.jit_on_cpu and backend.is_one_tensorflow_cpu():
             compile_arguments.setdefault("jit_compile", True)
         model.compile(optimizer=optimizer, **{"loss": _resolve(self.loss), **compile_arguments})

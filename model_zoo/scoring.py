@@ -28,9 +28,9 @@ def per_example(
     return np.concatenate([run(x, y) for x, y in batches(split, batch_size)])
 
 
-def mean_output(model: keras.Model, split: Split) -> float:
+def mean_output(model: keras.Model, split: Split, batch_size: int = BATCH_SIZE) -> float:
     """The mean loss of a model that outputs its own loss."""
-    return float(per_example(model, split).mean(dtype=np.float64))
+    return float(per_example(model, split, batch_size=batch_size).mean(dtype=np.float64))
 
 
 def error_percent(

@@ -5,9 +5,10 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from model_zoo import scoring
 from model_zoo.losses import serializable
 from model_zoo.models.noise import RandomLayer
-from model_zoo.splits import Splits
+from model_zoo.splits import Split, Splits
 
 WIDTHS = (512, 256, 128)
 LATENT = 2
@@ -45,3 +46,8 @@ def build(splits: Splits, batch_size: int) -> keras.Model:
     logits = decoder(SampleLatent()(mean, log_variance))
     loss = NegativeElbo(dtype="float32")(pixels, logits, mean, log_variance)
     return keras.Model(images, loss, name="vae")
+
+
+def mean_loss(model: keras.Model, split: Split) -> float:
+    """The model is so small that most of a batch of 100 would be the cost of the call."""
+    return scoring.mean_output(model, split, batch_size=1000)

@@ -25,6 +25,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Limit = Annotated[
     int | None, Option(min=1, metavar="N", help="Keep the first N examples of each split.")
 ]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Count the runs, measure their time, and write nothing.")
+]
 DataDir = Annotated[
     Path | None,
     Option(help="A folder of the publishers' files. Without it, tensorflow-datasets is used."),
@@ -141,9 +144,7 @@ def run_tune(
     ] = 5,
     limit: Limit = None,
     data_dir: DataDir = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Count the runs, measure their time, and write nothing.")
-    ] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Run a grid. The same command resumes it, and a larger grid runs only what is new."""
     from tuning import grids
@@ -159,6 +160,39 @@ def run_tune(
         raise UsageError("Missing option '--out'.")
     else:
         tune.tune(chosen, out, options)
+
+
+@app.command("reproduce")
+def run_reproduce(
+    problem: Annotated[str | None, Argument(help="By default, all that have their data.")] = None,
+    out: Annotated[
+        Path | None, Option(file_okay=False, help="The folder; not needed for a dry run.")
+    ] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="One of the paper's budgets.")] = None,
+    seeds: Annotated[int, Option(min=1, max=1000, metavar="N", help="For each result.")] = 5,
+    printed: Annotated[
+        bool, Option("--printed", help="Only the results whose settings the paper prints.")
+    ] = False,
+    also: Annotated[
+        list[str] | None, Option(metavar="OPTIMIZER", help="Run it too, at its defaults.")
+    ] = None,
+    data_dir: DataDir = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Rerun the Demon paper's results, and set ours beside them. The same command resumes."""
+    from tuning.cli import reproduce
+
+    if out is None and not dry_run:
+        raise UsageError("Missing option '--out'.")
+    options = reproduce.Options(
+        problem=problem,
+        epochs=epochs,
+        seeds=seeds,
+        printed_only=printed,
+        also=also or (),
+        data_dir=data_dir,
+    )
+    reproduce.reproduce(options, None if dry_run else out)
 
 
 @app.command()

@@ -69,11 +69,18 @@ class Recorder(keras.callbacks.Callback):
             than asking the optimizer.
     """
 
-    def __init__(self, progress: Progress, vital: Collection[str], tracks_weights: bool, foreseen: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        vital: Collection[str],
+        tracks_weights: bool,
+        foreseen: Mapping[str, np.ndarray],
+    ) -> None:
         super().__init__()
         self.progress, self._vital, self._tracks_weights = progress, vital, tracks_weights
         self._foreseen = foreseen
-        self.async_safe = False  # True under Keras's own loop, which then need not wait for each loss.
+        # True under Keras's own loop, which then need not wait for each loss.
+        self.async_safe = False
         self._began = time.perf_counter() - progress.seconds
         self._epoch_start = 0
         self._validated: str | None = None
@@ -133,7 +140,9 @@ def rate_and_momentum(optimizer: Any) -> dict[str, float]:
         return _as_curves(optimizer.current_values(), optimizer.momentum_name)
     if not isinstance(optimizer, keras.optimizers.Optimizer) or hasattr(optimizer, "optimizers"):
         return {}
-    name = next((x for x in ("momentum", "beta_1") if isinstance(vars(optimizer).get(x), float)), "")
+    name = next(
+        (x for x in ("momentum", "beta_1") if isinstance(vars(optimizer).get(x), float)), ""
+    )
     values = {"learning_rate": keras.ops.convert_to_numpy(optimizer.learning_rate)}
     return _as_curves(values | ({name: vars(optimizer)[name]} if name else {}), name)
 

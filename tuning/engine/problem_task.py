@@ -90,7 +90,7 @@ class ProblemTask:
     def perform(self, trial: Trial, train: Callable[[Fit], History]) -> Outcome:
         settings = trial.settings
         total_steps = settings["epochs"] * self.steps_per_epoch
-        loop = self.loop(optimizers.make(settings, total_steps), trial.seed)
+        loop = self.loop(optimizers.make(settings, total_steps), trial.seed, "l2" not in settings)
         plateau = [each] if (each := self._plateau(settings)) else []
         model = loop.model
         measure = keras.callbacks.LambdaCallback(
@@ -121,12 +121,14 @@ class ProblemTask:
             validation=scores.get("validation"), test=scores.get("test"), details=details
         )
 
-    def loop(self, optimizer: Any, seed: int, devices: Devices | None = None) -> Loop:
+    def loop(
+        self, optimizer: Any, seed: int, l2: bool = True, devices: Devices | None = None
+    ) -> Loop:
         config = optimizer.get_config()
 
         def build(optimizer: Any) -> keras.Model:
             randomness.set_seed(seed)
-            model = self.problem.build(optimizer, self.splits, batch_size=self._batch_size)
+            model = self.problem.build(optimizer, self.splits, batch_size=self._batch_size, l2=l2)
             self.programs.note_garbage(model)
             return model
 

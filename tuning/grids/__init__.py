@@ -25,12 +25,16 @@ Sweep = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class Grid:
-    """Each of `sweeps` has one problem, and gives every combination of its values."""
+    """Each of `sweeps` has one problem, and gives every combination of its values.
+
+    Each value of the keys in `apart` is a method of its own, where others compete within one.
+    """
 
     name: str
     description: str
     seeds: int
     sweeps: list[Sweep]
+    apart: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -116,10 +120,11 @@ def _named_in(path: Path) -> Iterator[Grid]:
 
 
 def _parse(path: Path, document: dict[str, Any]) -> Grid:
-    shared = _spell(document, (*settings.KEYS, "description", "seeds", "sweep"))
+    shared = _spell(document, (*settings.KEYS, "description", "seeds", "apart", "sweep"))
     description, seeds = str(shared.pop("description", "")), shared.pop("seeds", 1)
     if type(seeds) is not int or seeds < 1:
         raise UsageError(f"seeds is how many to run, a whole number from 1; got {seeds!r}.")
+    apart = [str(key) for key in _listed("apart", shared.pop("apart"))] if "apart" in shared else []
     tables = _listed("sweep", shared.pop("sweep", {}))
     if not all(isinstance(table, dict) for table in tables):
         raise UsageError("Each sweep must be a table, under [[sweep]].")
@@ -134,7 +139,7 @@ def _parse(path: Path, document: dict[str, Any]) -> Grid:
             problem = problems.locate(reference, path.parent)
             epochs = sweep.get("epochs") or list(problems.get(problem).epochs)
             sweeps.append(sweep | {"problem": [problem], "epochs": epochs})
-    return Grid(path.stem, description, seeds, sweeps)
+    return Grid(path.stem, description, seeds, sweeps, tuple(map(settings.spell, apart)))
 
 
 def _spell(table: dict[str, Any], known: tuple[str, ...]) -> dict[str, Any]:

@@ -79,7 +79,11 @@ class Journal:
         self._events = {event["id"]: event for event in events}
         for event in self._events.values():
             # keras-tuner changes the state that it reads.
-            state = copy.deepcopy(event) | {"trial_id": event["id"], "best_step": 0, "message": None}
+            state = copy.deepcopy(event) | {
+                "trial_id": event["id"],
+                "best_step": 0,
+                "message": None,
+            }
             trial, completed = Trial.from_state(state), event["status"] == TrialStatus.COMPLETED
             if completed:
                 trial.score = self.worst_score if trial.score is None else trial.score

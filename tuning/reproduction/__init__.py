@@ -1,0 +1,1 @@
+"""The Demon paper's published results: which runs reproduce each, and the verdict on them."""

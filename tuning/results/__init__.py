@@ -92,11 +92,17 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Results:
-    """What a folder holds. `planned` counts runs, and is None where it is not known yet."""
+    """What a folder holds. docs/tuning.md explains the fields that come from search.json.
+
+    `planned` counts runs, and is None where it is not known yet.
+    """
 
     name: str
     runs: list[Run]
     planned: int | None
+    apart: Sequence[str] = ()
+    cells: dict[str, str] = field(default_factory=dict)
+    closed: Sequence[str] = ()
 
     def configurations(self) -> list[Configuration]:
         """Best first, by mean validation score: test data never selects.
@@ -126,17 +132,21 @@ def read(folder: str | Path) -> Results:
     if not (folder / SEARCH).exists():
         raise UsageError(f"{folder} holds no results: it has neither {RESULT} nor {SEARCH}.")
     search = read_document(folder / SEARCH)
-    if search["runs"] is None and search["format"] > 1 and (folder / JOURNAL).exists():
+    keys, notes = (
+        search["runs"],
+        {k: search[k] for k in ("apart", "cells", "closed") if k in search},
+    )
+    if keys is None and search["format"] > 1 and (folder / JOURNAL).exists():
         latest = {x["id"]: x["runs"] for x in read_journal(folder / JOURNAL) if "id" in x}
         keys = dict.fromkeys(key for each in latest.values() for key in each)
-        paths = [run_path(folder, key) for key in keys]
-        return Results(search["name"], [read_run(p) for p in paths if p.exists()], planned=None)
-    if search["runs"] is None:
-        runs = map(read_run, sorted((folder / "runs").glob("[!.]*.json")))
-        current = [run for run in runs if run.inputs == search["inputs"]]
-        return Results(search["name"], current, planned=None)
-    paths = [run_path(folder, key) for key in search["runs"]]
-    return Results(search["name"], [read_run(p) for p in paths if p.exists()], planned=len(paths))
+    if keys is None:
+        every = map(read_run, sorted((folder / "runs").glob("[!.]*.json")))
+        runs = [run for run in every if run.inputs == search["inputs"]]
+    else:
+        paths = (run_path(folder, key) for key in keys)
+        runs = [read_run(path) for path in paths if path.exists()]
+    planned = None if search["runs"] is None else len(search["runs"])
+    return Results(search["name"], runs, planned, **notes)
 
 
 def run_path(folder: Path, key: str) -> Path:

@@ -4,11 +4,11 @@ This is the one place that groups runs into methods.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tuning.results import Configuration, Results, Run
+from tuning.results import Configuration, Results, Run, show
 
 _TITLES = {
     "demon-sgd": "Demon SGDM",
@@ -34,6 +34,7 @@ class Method(NamedTuple):
     schedule: str = ""
     momentum_schedule: str = ""
     delay: float = 0.0
+    detail: str = ""  # Any other settings that tell it from the next.
 
     @classmethod
     def of(cls, run: Run) -> "Method":
@@ -65,7 +66,8 @@ class Method(NamedTuple):
         parts = [_TITLES.get(self.optimizer, self.optimizer), self.schedule]
         if self.momentum_schedule:
             parts.append(f"{self.momentum_schedule.removesuffix('-momentum')} momentum")
-        return " + ".join(filter(None, parts)) + (f", delay {self.delay:g}" if self.delay else "")
+        delay = f"delay {self.delay:g}" if self.delay else ""
+        return ", ".join(filter(None, [" + ".join(filter(None, parts)), delay, self.detail]))
 
 
 def _schedule_names(description: Any) -> Iterator[str]:
@@ -88,6 +90,10 @@ class Entry:
         return self.configurations[0]
 
 
+def describe(run: Run, keys: Iterable[str]) -> str:
+    return ", ".join(f"{key}={show(run.settings.get(key))}" for key in keys)
+
+
 def contests(results: Results) -> dict[str, list[Entry]]:
     """By title, the methods that ran on one problem, with the same data and the same budget."""
     mixed = len({run.holdout for run in results.runs}) > 1
@@ -98,5 +104,6 @@ def contests(results: Results) -> dict[str, list[Entry]]:
             title = "{problem}, {epochs} epochs".format(**{"epochs": "?"} | first.settings)
         title += f", {first.limit} examples" * (first.limit is not None)
         title += ", with a holdout" * (mixed and first.holdout)
-        grouped.setdefault(title, {}).setdefault(Method.of(first), []).append(configuration)
+        method = Method.of(first)._replace(detail=describe(first, results.apart))
+        grouped.setdefault(title, {}).setdefault(method, []).append(configuration)
     return {title: [Entry(*x) for x in grouped[title].items()] for title in sorted(grouped)}

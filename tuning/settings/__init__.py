@@ -89,14 +89,16 @@ _RANGES: list[tuple[tuple[str, ...], str, Callable[[Any], bool]]] = [
         lambda v: isinstance(v, list) and len(v) > 0 and all(map(_is_fraction, v)),
     ),
     (
-        ("nesterov", "amsgrad", "bias_correction", "centered", "epsilon_inside_root"),
+        ("nesterov", "amsgrad", "bias_correction", "centered", "epsilon_inside_root", "l2"),
         "true or false",
         lambda v: isinstance(v, bool),
     ),
     (("problem", "optimizer", "preset"), "a name", lambda v: isinstance(v, str)),
 ]
 _ANY_OTHER = "a number, at least 0", _number(lambda value: value >= 0)
-KEYS = tuple(dict.fromkeys([*_COMMON, "weight_decay", *CLIPPING, *sum(OPTIMIZERS.values(), ())]))
+KEYS = tuple(
+    dict.fromkeys([*_COMMON, "weight_decay", "l2", *CLIPPING, *sum(OPTIMIZERS.values(), ())])
+)
 
 
 def spell(key: str, known: Iterable[str] = KEYS, kind: str = "key") -> str:
@@ -162,7 +164,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def resolve(given: Settings) -> tuple[Settings, dict[str, str]]:
     """Complete checked settings from the paper and the problem. Also says where each came from."""
     problem, optimizer = problems.get(given["problem"]), given["optimizer"]
-    allowed = (*_COMMON, *OPTIMIZERS[optimizer], "weight_decay", *CLIPPING)
+    allowed = (*_COMMON, *OPTIMIZERS[optimizer], "weight_decay", "l2", *CLIPPING)
     for key in given:
         if key not in allowed:
             raise UsageError(f"{optimizer} has no {key}. Its keys are: {', '.join(allowed[2:])}.")
@@ -176,5 +178,7 @@ def resolve(given: Settings) -> tuple[Settings, dict[str, str]]:
         **paper.best(given["problem"], optimizer, given.get("epochs", problem.epochs[0])),
         **{key: (value, "given") for key, value in given.items()},
     }
+    if found.get("l2", [False])[0]:  # As the problem has it.
+        del found["l2"]
     keys = [key for key in allowed if key in found]
     return {key: found[key][0] for key in keys}, {key: found[key][1] for key in keys}

@@ -7,7 +7,15 @@ from tuning import results
 from tuning.errors import UsageError
 from tuning.settings import Settings
 
-_NOT_ARGUMENTS = ("problem", "optimizer", "epochs", "batch_size", "schedule", "momentum_schedule")
+_NOT_ARGUMENTS = (
+    "problem",
+    "optimizer",
+    "epochs",
+    "batch_size",
+    "l2",
+    "schedule",
+    "momentum_schedule",
+)
 
 
 def make(settings: Settings, total_steps: int) -> Any:

@@ -20,6 +20,8 @@ def best(problem: str, optimizer: str, epochs: int) -> dict[str, tuple[Any, str]
     for key, value in entry.items():
         if isinstance(value, list) and key != "betas":
             found[key] = value[budgets.index(budget)], f"{source}, {budget} epochs"
+        elif key == "l2":
+            found[key] = value, "Demon, section A.2: the decay replaces the L2 term"
         elif key == "preset":
             found[key] = value, "Wilson, Table 3; the framework is our reading"
         elif key in ("delay", "schedule") and key not in table[optimizer]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tuning import results
-from tuning.cli import tune
+from tuning.cli import campaign
 from tuning.engine.executor import Executor
 from tuning.engine.folders import SearchFolder
 from tuning.engine.problem_task import ProblemTask
@@ -148,7 +148,7 @@ def test_a_change_outside_the_problems_file_is_seen(command, grid_file, tmp_path
 
 
 def test_a_dry_run_counts_and_writes_nothing(command, grid_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(tune, "_MEASURE_SECONDS", 0.1)
+    monkeypatch.setattr(campaign, "MEASURE_SECONDS", 0.1)
     done = command("tune", grid_file(TABLE_6), "--seeds", 3, "--dry-run", "--out", tmp_path / "out")
     assert "30 runs" in done.out
     assert "Estimated time" in done.out

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from tuning import results
@@ -33,15 +33,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     Console(markup=False, highlight=False, emoji=False, width=wide).print(shown)
 
 
-def progress() -> Progress:
+def progress(wanted: bool = True) -> Progress:
     """A bar with the time left. Off a terminal there is none, and the printed lines remain."""
     return Progress(
-        *Progress.get_default_columns(),
+        TextColumn("{task.description}", markup=False),
+        *Progress.get_default_columns()[1:],
         TimeElapsedColumn(),
         console=console,
         transient=True,
         speed_estimate_period=3600,
-        disable=not console.is_terminal,
+        disable=not (wanted and console.is_terminal),
     )
 
 

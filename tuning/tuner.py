@@ -24,8 +24,9 @@ from tuning.engine.user_fit import UserFits
 from tuning.errors import UsageError
 from tuning.loop import keras_internals, randomness
 from tuning.oracles import choice, cluster
+from tuning.oracles.climb import SHARE, PlanningOracle
 from tuning.oracles.search import ModelSearch
-from tuning.results import winners
+from tuning.results import Configuration, Results, Run, winners
 
 
 class Tuner(ModelSearch):
@@ -40,7 +41,8 @@ class Tuner(ModelSearch):
         objective: The metric that ranks trials, or a `keras_tuner.Objective`.
         max_trials: By default, the whole grid is tried. With a number, that many are drawn from it.
         seed: The first run's seed, which also seeds the oracle.
-        oracle: "grid", "random", "bayesian", "hyperband", or any `keras_tuner.Oracle`.
+        oracle: "grid", "random", "bayesian", "hyperband", "climb", or any
+            `keras_tuner.Oracle`.
         folds: Cross-validate: a count, a scikit-learn splitter, or pairs of row indices.
         overwrite: Delete what Tuners have written to the folder.
         resume: Reuse a finished search's runs even where they cannot be checked.
@@ -140,7 +142,7 @@ class Tuner(ModelSearch):
         )
         return [History(own, x.run.scores) for own, x in zip(curves, runs, strict=True)]
 
-    def rerun_best(self, num_trials: int = 3, seeds: int = 5) -> list[results.Configuration]:
+    def rerun_best(self, num_trials: int = 3, seeds: int = 5) -> list[Configuration]:
         """Bring the best few trials up to `seeds` seeds, and rank them by their new means.
 
         Call it after `search`. `get_best_hyperparameters` and `get_best_models` follow the result,
@@ -154,12 +156,12 @@ class Tuner(ModelSearch):
                 runs = list(map(self._files.read, self.journal.runs[best.trial_id]))
                 for seed in range(runs[-1].run.seed + 1, self.seed + seeds):
                     runs += self._runs_of(best, range(seed, seed + 1), *self._request)
-                score = results.Configuration([each.run for each in runs]).mean("validation")
+                score = Configuration([each.run for each in runs]).mean("validation")
                 reruns[best.trial_id] = {"runs": [each.key for each in runs], "score": score}
             self.journal.add_reruns(self.folder, reruns)
             self._publish()
         keys = [key for each in reruns.values() for key in each["runs"]]
-        return self._results(keys).configurations()
+        return self.results(keys).configurations()
 
     def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
         self._check_has_searched()
@@ -188,18 +190,31 @@ class Tuner(ModelSearch):
             weights.restore(model, self._files.weights_path(key), check=True)
         return model
 
+    def results(self, keys: list[str] | None = None) -> Results:
+        """This search's runs, or those with these keys."""
+        present = (key for key in keys or self._keys() if self._files.run_path(key).exists())
+        runs = [self._files.read(key).run for key in present]
+        return Results(self.project_name, runs, None, closed=self._closed())
+
     def edges(self) -> dict[str, str]:
         """{name: "lowest" or "highest"} where the best value is at an end of those tried."""
-        configurations = self._results().configurations()
-        return winners.edges(configurations) if configurations else {}
+        configurations = self.results().configurations()
+        return winners.edges(configurations, self._closed()) if configurations else {}
 
     def settle(self, trial: Trial, *positional: Any, **keywords: Any) -> list[str]:
         trial.hyperparameters.ensure_active_values()
-        seeds = range(self.seed, self.seed + self.executions_per_trial)
-        runs = self._runs_of(trial, seeds, positional, keywords)
+        with display.progress(self._verbose) as bar:
+            steps = bar.add_task(self._label(trial), total=None)
+            self._executor.watch = lambda x: bar.update(
+                steps, total=x.planned_steps, completed=x.step
+            )
+            runs = self._runs_of(trial, self._seeds_of(trial), positional, keywords)
         if not self._reported_by_user(trial):
             self.oracle.update_trial(trial.trial_id, self._metrics([each.run for each in runs]))
         return [each.key for each in runs]
+
+    def _seeds_of(self, trial: Trial) -> range:
+        return range(self.seed, self.seed + self.executions_per_trial)
 
     def _read_request(
         self, positional: tuple[Any, ...], keywords: dict[str, Any]
@@ -230,7 +245,7 @@ class Tuner(ModelSearch):
         if shrunk or not header.items() <= before.items():
             journal.forget()
         elif is_new and not self._executor.trusting:
-            unchecked = [run.unchecked for run in self._results().runs if run.unchecked]
+            unchecked = [run.unchecked for run in self.results().runs if run.unchecked]
             if unchecked:
                 self._executor.tell(executor.retraining(unchecked[0]))
                 journal.forget()
@@ -297,8 +312,8 @@ class Tuner(ModelSearch):
                 self.check_result(returned, "HyperModel.fit()")
             return returned
 
-        task = self._task(trial, keywords, code)
-        task.is_plain, task.keeps_weights = not self.has_own_fit, execution == 0
+        is_plain, is_first = not self.has_own_fit, execution == 0
+        task = self._task(trial, keywords, code, is_plain=is_plain, keeps_weights=is_first)
         # A `run_trial` of the user's may have changed the arguments.
         if self._has_own_run_trial and self.has_own_fit:
             task.inputs = evidence.digest_arguments([positional, keywords | {"callbacks": None}])
@@ -306,7 +321,7 @@ class Tuner(ModelSearch):
         assert stored is not None
         return stored
 
-    def _task(self, trial: Trial, keywords: dict[str, Any], code: Any) -> ModelTask:
+    def _task(self, trial: Trial, keywords: dict[str, Any], code: Any, **fields: Any) -> ModelTask:
         def settings() -> dict[str, Any]:
             epochs = keywords.get("epochs")
             return ({"epochs": epochs} if isinstance(epochs, int) else {}) | _values(trial)
@@ -317,6 +332,8 @@ class Tuner(ModelSearch):
             objective=self.journal.oracle.objective,
             fits=self._fits,
             inputs=self._inputs,
+            share=trial.hyperparameters.values.get(SHARE, 1.0),
+            **fields,
         )
 
     def _reported_by_user(self, trial: Trial) -> dict[str, float]:
@@ -326,28 +343,33 @@ class Tuner(ModelSearch):
         name, metrics = self.oracle.objective.name, self.oracle.get_trial(trial.trial_id).metrics
         return {name: metrics.get_best_value(name)} if metrics.exists(name) else {}
 
-    def _metrics(self, runs: list[results.Run]) -> dict[str, float]:
+    def _metrics(self, runs: list[Run]) -> dict[str, float]:
         """What the oracle is told. If any run diverged, the score is the worst there is."""
         objective = self.journal.oracle.objective
         parts = getattr(objective, "name_to_direction", {})
-        if (score := results.Configuration(runs).mean("validation")) is None:
+        if (score := Configuration(runs).mean("validation")) is None:
             return dict.fromkeys([*parts, objective.name], self.journal.worst_score)
         names = [x for x in runs[0].scores if all(run.scores.get(x) is not None for run in runs)]
         means = {name: statistics.fmean(run.scores[name] for run in runs) for name in names}
         return dict.fromkeys(parts, score) | means | {objective.name: score}
 
-    def _results(self, keys: list[str] | None = None) -> results.Results:
-        present = (key for key in keys or self._keys() if self._files.run_path(key).exists())
-        return results.Results(self.project_name, [self._files.read(k).run for k in present], None)
+    def _closed(self) -> list[str]:
+        """The hyperparameters for which "extend the grid" is no advice."""
+        oracle = self.journal.oracle
+        space = oracle.hyperparameters.space
+        closed = [each.name for each in space if getattr(each, "ordered", True) is False]
+        return closed + ["learning_rate"] * isinstance(oracle, PlanningOracle)
 
     def _keys(self) -> list[str]:
         return list(dict.fromkeys(key for each in self.journal.runs.values() for key in each))
 
-    def _publish(self) -> results.Results:
-        results.write_search(self.folder, self.project_name, self._keys())
-        found = self._results()
+    def _publish(self) -> Results:
+        results.write_search(self.folder, self.project_name, self._keys(), closed=self._closed())
+        found = self.results()
         settings = (run.settings for run in found.runs)
-        results.Table(self.folder, settings, self._folds is not None).write(found.runs)
+        marks = ("fold", "shortened", "fresh_seed")
+        used = [mark for mark in marks if any(getattr(run, mark) for run in found.runs)]
+        results.Table(self.folder, settings, used).write(found.runs)
         return found
 
     def _check_has_searched(self) -> None:
@@ -363,27 +385,31 @@ class Tuner(ModelSearch):
         if self._verbose:
             display.say(line)
 
-    def _report(self, trial: Trial, confirmed: bool) -> None:
-        if trial.status == TrialStatus.COMPLETED:
-            score = f"{self.oracle.objective.name} {trial.score:.5g}"
-            outcome = score if math.isfinite(trial.score) else "diverged"
-            outcome += ", as before" * confirmed
-        elif trial.trial_id in self.journal.skipped:
-            outcome = f"skipped. {trial.message or ''}"
-        else:
-            outcome = "raised an error"
-        budget = trial.hyperparameters.values.get("tuner/epochs")
-        values = ({"epochs": budget} if budget else {}) | _values(trial)
-        self._say(f"Trial {trial.trial_id} ({display.pairs(values)}): {outcome}")
+    def _label(self, trial: Trial) -> str:
+        own = trial.hyperparameters.values
+        budget = {"epochs": own["tuner/epochs"]} if "tuner/epochs" in own else {}
+        values = display.pairs(budget | _values(trial)) + ", short" * (SHARE in own)
+        return f"Trial {trial.trial_id} ({values})"
 
-    def _summarise(self, found: results.Results) -> None:
+    def _outcome(self, trial: Trial, confirmed: bool) -> str:
+        if trial.trial_id in self.journal.skipped:
+            return f"skipped. {trial.message or ''}"
+        if trial.status != TrialStatus.COMPLETED:
+            return "raised an error"
+        score = f"{self.oracle.objective.name} {trial.score:.5g}"
+        return (score if math.isfinite(trial.score) else "diverged") + ", as before" * confirmed
+
+    def _report(self, trial: Trial, confirmed: bool) -> None:
+        self._say(f"{self._label(trial)}: {self._outcome(trial, confirmed)}")
+
+    def _summarise(self, found: Results) -> None:
         ranked = found.configurations()
         if not ranked or ranked[0].diverged:
             self._say("Every trial diverged. Try lower learning rates.")
             return
         score = display.scores({self.oracle.objective.name: ranked[0].mean("validation")})
         self._say(f"Best: {score} ({display.pairs(ranked[0].settings)}). Results: {self.folder}")
-        for warning in winners.edge_warnings(ranked):
+        for warning in winners.edge_warnings(ranked, found.closed):
             self._say(warning)
 
 

@@ -1,6 +1,6 @@
 """Schedules for the learning rate, momentum, weight decay or any other hyperparameter."""
 
-from keras_demon.schedules.combinators import Delay, Join, Repeat, Staircase
+from keras_demon.schedules.combinators import Delay, Join, Repeat, Scale, Staircase
 from keras_demon.schedules.decays import REX, Cosine, Demon, Exponential, Linear
 from keras_demon.schedules.formulas import Cyclical, EffectiveRate, Theorem1
 from keras_demon.schedules.recipes import (
@@ -28,6 +28,7 @@ __all__ = [
     "Linear",
     "Over",
     "Repeat",
+    "Scale",
     "Schedule",
     "Staircase",
     "Theorem1",

@@ -74,6 +74,33 @@ class Delay(Schedule):
 
 
 @piece
+class Scale(Schedule):
+    """`schedule` times a constant.
+
+    >>> from keras_demon.schedules import Linear, Scale
+    >>> Scale(Linear(1.0), 4).values(4)
+    array([4., 3., 2., 1.], dtype=float32)
+    """
+
+    schedule: Part
+    factor: float
+
+    def __post_init__(self) -> None:
+        self.schedule = check_part("schedule", self.schedule)
+        self.factor = POSITIVE.check("factor", self.factor)
+
+    @property
+    def needs_horizon(self) -> bool:
+        return isinstance(self.schedule, Schedule) and self.schedule.needs_horizon
+
+    def at(self, step: Tensor, horizon: Tensor) -> Tensor:
+        return self.factor * value_at(self.schedule, step, horizon)
+
+    def levels(self) -> tuple[float, ...]:
+        return tuple(self.factor * level for level in levels_of(self.schedule))
+
+
+@piece
 class Repeat(Schedule):
     """Runs `schedule` several `times`, each time `factor` times as high as the last.
 

@@ -7,7 +7,7 @@ is all there is to resuming, to extending a plan, and to never taking a result f
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -58,7 +58,7 @@ Finished: TypeAlias = Callable[[Request], results.Run | None]
 
 class Plan(Protocol):
     name: str
-    configurations: Sequence[Configuration]  # All that it may ask for.
+    configurations: list[Configuration]  # All that it may ask for.
 
     def stages(self, finished: Finished) -> list[Stage]:
         """All its runs. A stage starts when those before it are done, and may depend on them."""

@@ -122,10 +122,10 @@ class _Plan:
 
         stages = []
         for column in map(columns.__getitem__, sorted(columns, key=cost)):
-            tries = {each.name: each for cell in column for each in self._tries[cell]}
+            tried = {each.name: each for cell in column for each in self._tries[cell]}
             # Until its tries are done, a cell's first candidate stands in, only to be counted.
             winners = (self._winner(cell, finished) or self._finals[cell][0] for cell in column)
-            stages.append(campaign.in_families(tries.values(), [0]))
+            stages.append(campaign.in_families(tried.values(), [0]))
             stages.append(campaign.in_families({x.name: x for x in winners}.values(), self._seeds))
         return stages
 

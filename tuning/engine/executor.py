@@ -190,6 +190,8 @@ class _Attempt:
             "steps_per_epoch": (last.loop.train.steps if last else 0) or 0,
             # A prefix or a checkpoint brings its own time.
             "seconds": round(progress.seconds if self._fits == 1 else seconds, 3),
+            "epoch_seconds": progress.epoch_seconds
+            * (len(progress.epoch_seconds) == progress.epochs),
             "optimizer": last.optimizer if last else {},
             "weights": key if outcome.save_weights else "",
             "evidence": evidence.facts,

@@ -71,13 +71,15 @@ class Fit:
         self.optimizer = descriptions.describe(self.model.optimizer)  # Before a callback acts.
         checkpoint = checkpoint if self.resumable else None
         start = self._resume(checkpoint) or self._join(prefixes)
+        steps = self.loop.train.steps
+        self.progress.planned_steps = steps and steps * (self.epochs - self.initial_epoch)
         forks = prefixes.forks(self.course, self.later) if self.course else set()
         foreseen = self.course.values if self.course else {}
         recorder = Recorder(self.progress, self.vital, self.evidence is not None, foreseen)
         recorder.async_safe = isinstance(self.loop, StockLoop)
         history = History(self.progress.curves)
         keeper = _Keeper(self, start, checkpoint, prefixes, forks, watch)
-        in_epoch = self.progress.step - self.progress.epochs * (self.loop.train.steps or 0)
+        in_epoch = self.progress.step - self.progress.epochs * (steps or 0)
         self.loop.fit(
             self.epochs,
             [*self.callbacks, recorder, keeper, history],

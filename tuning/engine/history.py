@@ -23,9 +23,12 @@ class Progress:
     logs: dict[str, dict[str, float]] = field(default_factory=dict)
     diverged: bool = False
     seconds: float = 0.0
+    epoch_seconds: list[float] = field(default_factory=list)
+    planned_steps: int | None = None
 
     def add_epoch(self, logs: Mapping[str, float]) -> None:
         self.epochs += 1
+        self.epoch_seconds.append(round(self.seconds, 3))
         for name, value in logs.items():
             self.curves.setdefault(name, []).append(value)
 
@@ -110,7 +113,7 @@ class Recorder(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Under `steps_per_execution`, Keras counts the last execution as a whole one.
-        limit = self.params["steps"] if self.async_safe and self.params["steps"] else math.inf
+        limit = (self.async_safe and self.params["steps"]) or batch + 1
         self.progress.step = max(self.progress.step, self._epoch_start + min(batch + 1, limit))
         self.progress.seconds = time.perf_counter() - self._began
         self._check(logs, ["loss"])

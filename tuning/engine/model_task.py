@@ -22,6 +22,8 @@ from tuning.engine.trial import Outcome, Stored, Trial
 from tuning.engine.user_fit import UserFits
 from tuning.errors import UsageError, unknown
 from tuning.loop import keras_internals, randomness
+from tuning.loop.epochs import Loop
+from tuning.loop.stock import StockLoop
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -34,6 +36,9 @@ class ModelTask:
         inputs: A digest of the search's arguments, for code that never calls `fit`.
         is_plain: The code only builds a model and returns its `fit`.
         keeps_weights: Even if no replay would need them.
+        share: Of each fit's length, for a short run.
+        test_data: Scored once, at the end.
+        details: More fields of the `Run`.
         inner_runs: Those that the code asked the executor for.
     """
 
@@ -44,6 +49,9 @@ class ModelTask:
     inputs: str
     is_plain: bool = False
     keeps_weights: bool = True
+    share: float = 1.0
+    test_data: Any = None
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
     inner_runs: list[Stored] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -55,6 +63,7 @@ class ModelTask:
         self._built: keras.Model = None
         self._fit: Fit | None = None
         self._history: History | None = None
+        self._tester: Loop | StockLoop | None = None
         self._weights_after_fit = ""
         self.inner_runs.clear()
 
@@ -63,7 +72,7 @@ class ModelTask:
 
     def key(self, trial: Trial, evidence: Evidence | None) -> str:
         known = evidence.facts if evidence else [self.inputs, [x.key for x in self.inner_runs]]
-        run = [self.current_settings(), trial.seed, trial.fold, str(self.objective)]
+        run = [self.current_settings(), trial.seed, trial.fold, str(self.objective), self.share]
         return storage.digest([run, known])
 
     def built(self, model: keras.Model) -> None:
@@ -111,12 +120,16 @@ class ModelTask:
         given: dict[str, Any],
     ) -> History:
         self.fits.programs.note_garbage(model)
-        fit = self.fits.prepare(model, given, trial.seed, alone=self.is_plain)
+        fit = self.fits.prepare(model, given, trial.seed, self.is_plain, self.share)
         may_log = fit.loop.validation or not self.is_plain or not all(map(is_known, fit.callbacks))
         if self.metric.startswith("val_") and not may_log:
             raise UsageError(f"{self.metric} needs validation_data, validation_split or folds.")
         if not self.is_plain and self.best_epoch not in fit.callbacks:
             fit.callbacks.append(self.best_epoch)
+        if self.test_data is not None and fit.evidence:
+            self._tester = self.fits.evaluator(model, self.test_data, given)
+            digest = self.fits.digest_of(self._tester.train)
+            fit.evidence.add("test data", digest, "the test data")
         self._fit = fit
         self._history = train(fit)
         self._weights_after_fit = "" if self.is_plain else digest_weights(model)
@@ -164,7 +177,7 @@ class ModelTask:
         if mean is None or math.isclose(score, mean, rel_tol=1e-9):
             return None
         kept = {name: getattr(runs[0], name) for name in ("curves", "optimizer", "weights")}
-        details = kept | {"scores": scores, "holdout": True}
+        details = kept | {"scores": scores, "holdout": True, "shortened": self.share < 1}
         facts = {"runs": " ".join(stored.key for stored in self.inner_runs)}
         return Outcome(validation=score, evidence=Evidence(facts), details=details)
 
@@ -183,6 +196,8 @@ class ModelTask:
             "curves": curves | {name: curves.get(own, []) for name, own in named.items()},
             "scores": scores,
             "holdout": True,
+            "shortened": self.share < 1,
+            **self.details,
         }
         if fit and fit.optimizer and (ours := keras_demon.optimizers_of(fit.model.optimizer)):
             on_plateau = any(isinstance(x, keras_demon.DemonOnPlateau) for x in fit.callbacks)
@@ -192,10 +207,19 @@ class ModelTask:
         save = functools.partial(weights.save, model, sample)
         return Outcome(
             validation=score,
+            test=self._test() if math.isfinite(score) else None,
             evidence=found,
             save_weights=save if keeps and math.isfinite(score) else None,
             details=details,
         )
+
+    def _test(self) -> float | None:
+        """None for a replay too, whose model need not have its weights."""
+        if self._tester is None or self._fit is None or not self._fit.progress.step:
+            return None
+        logs = numbers(self._tester.evaluate())
+        logs |= {f"val_{name}": value for name, value in logs.items()}
+        return self._score(logs) if self.objective.has_value(logs) else None
 
     def _model(self) -> keras.Model | None:
         """What `build` made, unless the code trained another like it in its place."""

@@ -1,6 +1,7 @@
 """From a user's call of `fit` to a `Fit`: its loop, its horizon and its evidence."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import keras_demon
 from keras_demon import saving
 from tuning import storage
 from tuning.engine import callbacks as known
-from tuning.engine import evidence
+from tuning.engine import evidence, rates
 from tuning.engine.evidence import Evidence, Streams
 from tuning.engine.fit import Fit
 from tuning.engine.prefixes import Course
@@ -37,15 +38,22 @@ class UserFits:
         self.programs, self._streams = Programs(), Streams()
         self.note: Callable[[str], None] = lambda line: None
 
-    def prepare(self, model: keras.Model, arguments: dict[str, Any], seed: int, alone: bool) -> Fit:
-        """`alone` says that no code of the user's runs around this call."""
+    def prepare(
+        self, model: keras.Model, arguments: dict[str, Any], seed: int, alone: bool, share: float
+    ) -> Fit:
+        """`alone` says that no code of the user's runs around this call. With a `share` below 1,
+        the run is that much shorter, and its schedules that much quicker."""
         if not model.compiled:
             raise UsageError("The model is not compiled: call `compile` in `build`.")
         given = {name: value for name, value in arguments.items() if name != "verbose"}
         epochs = range(given.pop("initial_epoch", 0), given.pop("epochs", 1))
         callbacks = _callbacks(model, given.pop("callbacks", None))
         validation_freq = given.pop("validation_freq", 1)
-        loop = self._open(model, _with_validation_data(given), callbacks)
+        given = _with_validation_data(given)
+        train, validation = _feeds(given)
+        if share < 1 and len(epochs):
+            epochs, callbacks = _shorten(share, model, train, given, epochs, callbacks)
+        loop = self._open(model, train, validation, given, callbacks)
         fit = Fit(
             loop=loop,
             epochs=epochs.stop,
@@ -72,23 +80,27 @@ class UserFits:
             loop.forget_traces()  # In Keras, a callback can change the model before its trace.
         return fit
 
-    def _open(
-        self, model: keras.Model, given: dict[str, Any], callbacks: list[Any]
+    def evaluator(
+        self, model: keras.Model, data: Any, arguments: dict[str, Any]
     ) -> Loop | StockLoop:
-        size, validation = given.get("batch_size"), None
-        train = feeds.open_feed(
-            (given.get("x"), given.get("y"), given.get("sample_weight")),
-            size,
-            given.get("steps_per_epoch"),
-            given.get("shuffle", True),
-            given.get("class_weight"),
-        )
-        if "validation_data" in given:
-            validation = feeds.open_feed(
-                keras.utils.unpack_x_y_sample_weight(given["validation_data"]),
-                given.get("validation_batch_size") or size,
-                given.get("validation_steps"),
-            )
+        """A loop whose validation data is `data`, in the batches of a fit with these arguments."""
+        size = arguments.get("validation_batch_size") or arguments.get("batch_size")
+        feed = feeds.open_feed(keras.utils.unpack_x_y_sample_weight(data), size, None)
+        given = {"validation_data": data, "batch_size": size}
+        return self._open(model, feed, feed, given, [], modes=(False,))
+
+    def digest_of(self, feed: Feed) -> str | None:
+        return self._streams.observe(feed, 1).digest
+
+    def _open(
+        self,
+        model: keras.Model,
+        train: Feed,
+        validation: Feed | None,
+        given: dict[str, Any],
+        callbacks: list[Any],
+        modes: tuple[bool, ...] = (True, False),
+    ) -> Loop | StockLoop:
         each = [
             type(callback).__name__ for callback in callbacks if known.needs_each_batch(callback)
         ]
@@ -97,7 +109,7 @@ class UserFits:
             burst = model.steps_per_execution if each else None
             loop = Loop(model, train, validation, kept=self.programs, burst=burst)
             try:
-                for training in (True, False)[: 2 if validation else 1]:
+                for training in modes[: 2 if validation else 1]:
                     loop.steps(training)
             except UsageError:
                 raise
@@ -133,6 +145,50 @@ class UserFits:
         found.add("callbacks", facts)
         found.unchecked += [f"the callback {name}" for name in dict.fromkeys(unknown)]
         return found, is_closed
+
+
+def _feeds(given: dict[str, Any]) -> tuple[Feed, Feed | None]:
+    size = given.get("batch_size")
+    train = feeds.open_feed(
+        (given.get("x"), given.get("y"), given.get("sample_weight")),
+        size,
+        given.get("steps_per_epoch"),
+        given.get("shuffle", True),
+        given.get("class_weight"),
+    )
+    if "validation_data" not in given:
+        return train, None
+    held_out = keras.utils.unpack_x_y_sample_weight(given["validation_data"])
+    size = given.get("validation_batch_size") or size
+    return train, feeds.open_feed(held_out, size, given.get("validation_steps"))
+
+
+def _shorten(
+    share: float,
+    model: keras.Model,
+    train: Feed,
+    given: dict[str, Any],
+    epochs: range,
+    callbacks: list[Any],
+) -> tuple[range, list[Any]]:
+    """Whole epochs, or else part of one."""
+    whole = max(int(len(epochs) * share), 1)
+    speed = pace = len(epochs) / whole
+    if train.steps and len(epochs) * share < 1:
+        steps = math.ceil(train.steps * len(epochs) * share)
+        speed *= train.steps / steps
+        train.cut(steps)
+        given |= {"steps_per_epoch": steps, "batch_size": given.get("batch_size") or 32}
+    rates.hasten(model.optimizer, speed)
+    for optimizer in keras_demon.optimizers_of(model):
+        optimizer.forget_horizon()
+    callbacks = [
+        keras_demon.FitHorizon(epochs=math.ceil(each.epochs / pace))
+        if isinstance(each, keras_demon.FitHorizon) and each.epochs
+        else each
+        for each in rates.with_scheduler_changed(callbacks, speed=pace)
+    ]
+    return epochs[:whole], callbacks
 
 
 def _callbacks(model: keras.Model, given: Any) -> list[keras.callbacks.Callback]:

@@ -172,7 +172,8 @@ def _is_state(layer: keras.Layer, name: str) -> bool:
     """Any attribute of a user's layer, and a stock layer's arguments: `adapt` sets some."""
     if name.startswith(("_", "lora_")) or name in keras_internals.own_attributes():
         return False
-    return not _is_keras_own(type(layer)) or name in _constructor_arguments(type(layer))
+    kind: type = type(layer)
+    return not _is_keras_own(kind) or name in _constructor_arguments(kind)
 
 
 def _plain(value: Any) -> Any:

@@ -45,16 +45,21 @@ class Arrays:
         self._serial = (seed << 31) + epoch * math.ceil(self.size / self.batch_size)
 
     def has_ended(self, batch: int) -> bool:
-        return batch * self.batch_size >= self.size
+        return batch == self.steps
 
     def advance(self, steps: Steps, batch: int, count: int) -> tuple[int, Logs]:
         """Take up to `count` steps from `batch` on. Returns how many, and the last one's logs."""
-        indices = self._order[batch * self.batch_size : (batch + count) * self.batch_size]
+        end = min(batch + count, self.steps or 0)
+        indices = self._order[batch * self.batch_size : end * self.batch_size]
         whole = len(indices) // self.batch_size
         if whole:
             rows = indices[: whole * self.batch_size].reshape(whole, -1)
             return whole, steps.on_rows(rows, self._serial + batch)
         return 1, steps.on_rows(indices[None], self._serial + batch)
+
+    def cut(self, steps: int) -> None:
+        """End each epoch after so many steps."""
+        self.steps = steps
 
     def end_epoch(self) -> None: ...
 
@@ -108,6 +113,9 @@ class Stream:
             if self.steps_per_epoch:
                 warnings.warn("The data ran out before the epoch's last step.", stacklevel=2)
         return done, logs
+
+    def cut(self, steps: int) -> None:
+        self.steps = self.steps_per_epoch = steps
 
     def end_epoch(self) -> None:
         self.adapter.on_epoch_end()

@@ -81,7 +81,7 @@ class Steps:
                 lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), self._arrays.tensors
             )
             self._inputs = [whole, tf.TensorSpec([None, self._width], tf.int32)]
-            self._loop = functools.partial(_loop_over_rows, self._arrays.gatherer())
+            self._loop: Any = functools.partial(_loop_over_rows, self._arrays.gatherer())
         else:
             self._batch = feed.dataset.element_spec
             _check_shapes(self._batch, feed)

@@ -6,6 +6,7 @@ import keras_tuner
 
 from tuning.errors import UsageError, unknown
 from tuning.oracles import internals, stock
+from tuning.oracles.climb import ClimbOracle
 from tuning.oracles.grid import GridOracle
 
 DEFAULT_OBJECTIVE = "val_loss"
@@ -15,11 +16,13 @@ _KINDS = {
     "random": keras_tuner.oracles.RandomSearchOracle,
     "bayesian": stock.BayesianOptimizationOracle,
     "hyperband": stock.HyperbandOracle,
+    "climb": ClimbOracle,
 }
 # The arguments that keras-tuner's tuners hand on to their oracles. Some imply one.
 _IMPLYING = {
     **dict.fromkeys(("max_epochs", "factor", "hyperband_iterations"), "hyperband"),
     **dict.fromkeys(("num_initial_points", "alpha", "beta"), "bayesian"),
+    "rate": "climb",
 }
 KEYWORDS = (
     *("hyperparameters", "allow_new_entries", "tune_new_entries"),

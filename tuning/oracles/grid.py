@@ -41,8 +41,12 @@ class GridOracle(keras_tuner.Oracle):
         self._remaining = _combinations(space, {})
         # Earlier trials stand for the defaults of the hyperparameters that they did not know.
         for trial in self.trials.values():
-            known = {name: [value] for name, value in trial.hyperparameters.values.items()}
-            internals.mark_tried(self, next(_combinations(space, {}, known)))
+            internals.mark_tried(self, completed(space, trial.hyperparameters.values))
+
+
+def completed(space: list[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The active hyperparameters, with these values or else their defaults."""
+    return next(_combinations(space, {}, {name: [value] for name, value in values.items()}))
 
 
 def _combinations(

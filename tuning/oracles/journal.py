@@ -17,6 +17,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from tuning import results, storage
 from tuning.oracles import internals
+from tuning.oracles.climb import SHARE
 
 EARLIER = "searches"  # The folder of the journals that later searches have replaced.
 
@@ -258,12 +259,16 @@ class Journal:
         return math.inf if self.oracle.objective.direction == "min" else -math.inf
 
     def best_trials(self, num_trials: int = 1) -> list[Trial]:
-        """Never one that diverged or failed. Those that were rerun with more seeds come first."""
+        """Never one that diverged or failed. Reruns come first, and a climb's short trials last."""
         scored = [
             trial
             for trial in self.oracle.trials.values()
             if trial.status == TrialStatus.COMPLETED and math.isfinite(trial.score)
         ]
         sign = 1 if self.oracle.objective.direction == "min" else -1
-        scored.sort(key=lambda trial: (trial.trial_id not in self._reruns, sign * trial.score))
-        return scored[:num_trials]
+
+        def rank(trial: Trial) -> tuple[bool, bool, float]:
+            is_short = SHARE in trial.hyperparameters.values
+            return trial.trial_id not in self._reruns, is_short, sign * trial.score
+
+        return sorted(scored, key=rank)[:num_trials]

@@ -11,12 +11,14 @@ import pandas as pd
 
 from tuning import results, storage
 from tuning.report import code, figures, standings
-from tuning.reproduction import cells as published
+from tuning.reproduction import cells
 from tuning.results import winners
 
 PAGE, FILES = "report.html", "report"
 _FIGURES = {
     "curves": figures.curves,
+    "differences": figures.differences,
+    "rates": figures.rates,
     "heat-maps": figures.heat_maps,
     "schedules": figures.schedules,
 }
@@ -51,15 +53,21 @@ def _section(contest: standings.Contest, files: Path) -> dict[str, Any]:
         if figure := draw(contest):
             figures.save(figure, files / f"{stem}-{name}")
             images[name] = base64.b64encode((files / f"{stem}-{name}.png").read_bytes()).decode()
-    first = contest.entries[0].best.runs[0]
+    first, closed = contest.entries[0].best.runs[0], contest.results.closed
+    problem = str(first.settings.get("problem"))
     return {
         "contest": contest,
         "first": first,
         "table": as_text(table),
         "images": images,
-        "not_comparable": published.why_not_comparable(first),
+        "not_comparable": cells.why_not_comparable(first) if first.is_of_a_problem else None,
+        "papers_examples": None if first.limit else cells.TRAINING_EXAMPLES.get(problem),
         "settings": [
-            (x.title, code.line(x.best.runs[0]), winners.edge_warnings(x.configurations))
+            (
+                x.method.title,
+                code.line(x.best.runs[0]),
+                winners.edge_warnings(x.configurations, closed),
+            )
             for x in contest.entries
             if not x.best.diverged
         ],
@@ -71,10 +79,13 @@ def as_text(table: pd.DataFrame) -> pd.DataFrame:
     text = table.drop(columns=[column for column in table if column.endswith(" sd")])
     for column in {"validation", "test", "published"}.intersection(table):
         spreads = table.get(f"{column} sd", table[column] * float("nan"))
+        show = cells.show if column == "published" else standings.rounded
         text[column] = [
-            "" if pd.isna(mean) else f"{mean:.5g}" + ("" if pd.isna(sd) else f" ± {sd:.2g}")
+            "" if pd.isna(mean) else show(mean, None if pd.isna(sd) else sd)
             for mean, sd in zip(table[column], spreads, strict=True)
         ]
+    if "rate" in table:
+        text["rate"] = ["" if pd.isna(rate) else f"{rate:g}" for rate in table.rate]
     return text.fillna("")
 
 

@@ -24,7 +24,9 @@ class _NoCode(Exception):
 def line(run: Run) -> str:
     """It leaves `optimizer` where that is known, and `hyperparameters` for a user's own model."""
     imports: set[str] = set()
-    lines = [] if run.is_of_a_problem else [f"hyperparameters = {_literal(run.settings)}"]
+    lines = (
+        [] if run.is_of_a_problem or run.method else [f"hyperparameters = {_literal(run.settings)}"]
+    )
     try:
         lines += [f"optimizer = {_expression(run.optimizer, imports)}"] if run.optimizer else []
         if run.is_of_a_problem:
@@ -34,7 +36,8 @@ def line(run: Run) -> str:
             )
     except _NoCode:
         imports.clear()
-        lines.append("# The optimizer holds code of your own: `build` makes it from these.")
+        lines = [f"hyperparameters = {_literal(run.settings)}"]
+        lines.append("# The optimizer holds code of your own, which makes it from these.")
     return "\n".join([f"import {', '.join(sorted(imports))}"] * bool(imports) + lines)
 
 
@@ -85,7 +88,7 @@ def _expression(value: Any, imports: set[str]) -> str:
         return _expression(value["config"]["value"], imports)
     module = str(value.get("module"))
     package = module.partition(".")[0]
-    if package not in ("keras", "keras_demon"):
+    if package not in ("keras", "keras_demon") or value["class_name"] == "ScaledRate":
         raise _NoCode
     imports.add(package)
     home = "keras.optimizers" if package == "keras" else package

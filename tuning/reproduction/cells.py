@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,6 +90,11 @@ def _configurations(
         if each["problem"] == problem:
             found.setdefault((each["epochs"], Method.of_settings(each)), []).append((each, sources))
     return found
+
+
+def show(mean: float, std: float | None) -> str:
+    """As the paper prints it."""
+    return "diverged" if math.isinf(mean) else f"{mean:.2f}" + (f" ± {std:.2f}" if std else "")
 
 
 def why_not_comparable(run: Run) -> str | None:

@@ -1,6 +1,5 @@
 """The paper's table, with ours beside it."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,10 @@ def columns(runs: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str | None]
             scores = [None if pd.isna(score) else float(score) for score in own.score]
             row = {"method": method, "ours": _ours(scores), "seeds": len(scores), "source": source}
             if cell := by_name.get(f"{title}, {method}, {source}"):
-                row |= {"published": published(cell), "verdict": verdicts.verdict(scores, cell)}
+                row |= {
+                    "published": cells.show(cell.mean, cell.std),
+                    "verdict": verdicts.verdict(scores, cell),
+                }
                 compared.append((cell, scores))
             rows.append(row | {"rank": own.score.mean(skipna=False)})
         metric = verdicts.metric_of(str(problem))
@@ -54,12 +56,6 @@ def columns(runs: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str | None]
         margin = f"{metric}; the margin is {100 * verdicts.MARGINS[metric]:g}%"
         table = table.reindex(columns=shown).fillna("")
         yield f"{title} ({margin})", table, verdicts.order(compared)
-
-
-def published(cell: cells.Cell) -> str:
-    if math.isinf(cell.mean):
-        return "diverged"
-    return f"{cell.mean:.2f}" + ("" if cell.std is None else f" ± {cell.std:.2f}")
 
 
 def _ours(scores: Scores) -> str:

@@ -21,7 +21,7 @@ Scores = Sequence[float | None]  # One for each seed, and None where it diverged
 class Sample(NamedTuple):
     mean: float
     std: float
-    count: int
+    seeds: int
 
     @classmethod
     def of(cls, scores: Scores) -> "Sample | None":
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 
 def interval(one: Sample, other: Sample, confidence: float) -> tuple[float, float]:
     """Welch's, for the first mean less the second."""
-    parts = [(each.std**2 / each.count, each.count - 1) for each in (one, other)]
+    parts = [(each.std**2 / each.seeds, each.seeds - 1) for each in (one, other)]
     variance, half = sum(part for part, _ in parts), 0.0
     if variance:
         freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
@@ -82,7 +82,7 @@ def order(column: Sequence[tuple[Cell, Scores]]) -> str | None:
     state = "does not hold" if turned else "holds" if same == len(signs) else "is not contradicted"
     listed = "; ".join(names for names, x in signs if x < 0)
     return (
-        f"The paper's order {state}. Of the {len(signs)} pairs of methods that it tells apart, ours "
-        f"agree on {same}, cannot tell {len(signs) - same - turned} apart, and reverse {turned}"
-        + (f": {listed}." if turned else ".")
+        f"The paper's order {state}. Of the {len(signs)} pairs of methods that it tells apart, "
+        f"ours agree on {same}, cannot tell {len(signs) - same - turned} apart, and reverse "
+        + (f"{turned}: {listed}." if turned else "none.")
     )

@@ -55,6 +55,9 @@ class Run:
     evidence: dict[str, str] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
     search: str = ""
+    epoch_seconds: list[float] = field(default_factory=list)
+    method: str = ""
+    fresh_seed: bool = False
 
     @property
     def is_of_a_problem(self) -> bool:
@@ -107,21 +110,23 @@ class Results:
     def configurations(self) -> list[Configuration]:
         """Best first, by mean validation score: test data never selects.
 
-        Those with more seeds come before those with fewer, and those that diverged come last.
+        Those with fresh or more seeds come first. A climb's short runs come after the others,
+        and those that diverged last.
         """
         groups: dict[str, dict[Any, Run]] = {}
         for run in self.runs:
             alike = [run.settings, run.inputs, run.limit, run.holdout, run.metric]
+            alike += [run.shortened, run.fresh_seed]
             # The same seed twice is no second opinion.
             groups.setdefault(storage.digest(alike), {})[run.seed, run.fold] = run
         return sorted((Configuration(list(x.values())) for x in groups.values()), key=_rank)
 
 
-def _rank(configuration: Configuration) -> tuple[int, float]:
-    score = configuration.mean("validation")
-    if score is None:
-        return int(configuration.diverged), 0.0
-    return -len(configuration.runs), -score if configuration.runs[0].maximize else score
+def _rank(configuration: Configuration) -> tuple[Any, ...]:
+    first, score = configuration.runs[0], configuration.mean("validation") or 0.0
+    is_short = first.shortened and not first.is_of_a_problem
+    order = not first.fresh_seed, configuration.diverged, is_short, -len(configuration.runs)
+    return *order, -score if first.maximize else score
 
 
 def read(folder: str | Path) -> Results:
@@ -207,10 +212,10 @@ class Table:
     """trials.csv: a view of the runs for spreadsheets, which nothing reads back."""
 
     def __init__(
-        self, folder: Path, settings: Iterable[dict[str, Any]], has_folds: bool = False
+        self, folder: Path, settings: Iterable[dict[str, Any]], fields: Iterable[str] = ()
     ) -> None:
         self._path = folder / TABLE
-        self._fields = ["seed", *["fold"] * has_folds, "status", "validation", "test"]
+        self._fields = ["seed", *fields, "status", "validation", "test"]
         self._keys = list(dict.fromkeys(key for each in settings for key in each))
 
     def write(self, runs: Iterable[Run]) -> None:

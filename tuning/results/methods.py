@@ -13,6 +13,9 @@ from tuning.results import Configuration, Results, Run, show
 _TITLES = {
     "demon-sgd": "Demon SGDM",
     "demon-adam": "Demon Adam",
+    "demon-soap": "Demon SOAP",
+    "demon-muon": "Demon Muon",
+    "adamw-cosine": "AdamW + cosine",
     "sgd": "SGD",
     "sgdm": "SGDM",
     "sgdw": "SGDW",
@@ -38,6 +41,8 @@ class Method(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "Method":
+        if run.method:
+            return cls(run.method)
         if run.is_of_a_problem or not run.optimizer:
             return cls.of_settings(run.settings)
         config, name = run.optimizer["config"], run.optimizer["class_name"]

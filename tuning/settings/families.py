@@ -1,7 +1,5 @@
 """Which settings may share a prefix, and what their runs are called."""
 
-from collections.abc import Sequence
-
 from tuning import storage
 from tuning.settings import Settings
 
@@ -15,17 +13,6 @@ def family_of(settings: Settings) -> str:
     if rest["optimizer"] == "demon-sgd" and "momentum" in rest:
         rest["optimizer"] = "sgdm"
     return storage.digest(rest)
-
-
-def families(configurations: Sequence[Settings]) -> list[list[Settings]]:
-    grouped: dict[str, list[Settings]] = {}
-    for settings in configurations:
-        grouped.setdefault(family_of(settings), []).append(settings)
-    return [
-        family[start : start + MAX_FAMILY]
-        for family in grouped.values()
-        for start in range(0, len(family), MAX_FAMILY)
-    ]
 
 
 def run_key(settings: Settings, seed: int, inputs: str) -> str:

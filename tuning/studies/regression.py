@@ -6,7 +6,6 @@ distribution and every trial at once.
 
 import itertools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from keras import ops
 from matplotlib.figure import Figure
 
 import keras_demon
+from keras_demon.rule import Values
 from keras_demon.schedules import Demon
 from keras_demon.schedules.schedule import map_numbers
 from model_zoo.backend import for_inference
@@ -64,7 +64,7 @@ def simulator(name: str, settings: Sequence[tuple[float, float]]) -> Callable[..
             # The weights are held as their offset from the solution, which keeps their digits.
             offset, slots, _, highest = state
             now, a = ops.cast(t, "float32"), ops.expand_dims(inputs[t], 1)
-            h = SimpleNamespace(**{k: ops.convert_to_tensor(v[0]) for k, v in constants.items()})
+            h = Values(**{k: ops.convert_to_tensor(v[0]) for k, v in constants.items()})
             h.learning_rate, h.step = ops.convert_to_tensor(rates), now + 1
             setattr(h, key, decay.at(now, horizon) if name.startswith("demon") else initial)
             optimizer.prepare(h)

@@ -136,6 +136,7 @@ class Optimizer(ModelRule, KerasOptimizer):
         if rate_multipliers is not None:
             self.set_rate_multipliers(rate_multipliers)
         self._offer_to_checkpoints("run", self.archive.run_entries)
+        self._offer_to_checkpoints("epoch", self.archive.epoch_entries)
 
     def __setattr__(self, name: str, value: Any) -> None:
         declared = getattr(type(self), name, None)
@@ -213,7 +214,6 @@ class Optimizer(ModelRule, KerasOptimizer):
         else:
             raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
         gradients = check_gradients(self.state, self.backend, grads, indices)
-        self.clock.is_fresh = False
         if go is not None and self.backend.branches_on_host:
             if not go:
                 return

@@ -43,7 +43,6 @@ class Clock:
         self.horizon = variables.add("horizon", 0, "int")  # 0 stands for none.
         self.given_horizon: int | None = None  # From the user, and not from a callback.
         self.has_horizon = False  # A traced step cannot look at the variable.
-        self.is_fresh = True  # No step was taken, and no state restored.
         self.epoch = Epoch()
         self.site = variables.backend.site_of(calls)
         self._could_wrap = dtype_of(calls) == "int32"
@@ -70,7 +69,7 @@ class Clock:
 
     def notice_horizon(self) -> None:
         """Call after the variables were restored."""
-        self.has_horizon, self.is_fresh = bool(self.horizon.numpy()), False
+        self.has_horizon = bool(self.horizon.numpy())
 
     def move_to(self, step: int) -> None:
         """Put the schedules at `step`. Bias correction and Keras's schedules run on unmoved."""

@@ -1,5 +1,6 @@
 """The stored form of one optimizer's state, and the judgement of whether a file is its run's."""
 
+import dataclasses
 import json
 import warnings
 from collections import defaultdict
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_demon.hyperparameters.clock import Clock, Epoch
 from keras_demon.hyperparameters.multipliers import Multipliers
 from keras_demon.hyperparameters.sources import describe
 from keras_demon.hyperparameters.values import Hyperparameters
@@ -16,7 +18,28 @@ from keras_demon.tensors import Variable, path_of
 from keras_demon.update.evaluation import Evaluation
 from keras_demon.update.state import State
 
-FORMAT = 1
+# 2 added `epoch` and the wrappers' state. A file that lacks them is read as it is.
+FORMAT = 2
+
+
+class _EpochRecord:
+    """The clock's record of the last epoch, with as much of a variable's face as saving needs."""
+
+    shape, dtype = (len(dataclasses.fields(Epoch)),), "int32"
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def numpy(self) -> np.ndarray:
+        return np.array(dataclasses.astuple(self._clock.epoch), self.dtype)
+
+    def assign(self, value: np.ndarray) -> None:
+        number, done, length, steps, has_ended = value.tolist()
+        self._clock.epoch = Epoch(number, done, length, steps, bool(has_ended))
+
+
+# What a state of format 1 has in place of the entries that it lacks.
+BEFORE_FORMAT_2 = {"epoch": np.zeros(_EpochRecord.shape, _EpochRecord.dtype)}
 
 
 class Archive:
@@ -33,10 +56,11 @@ class Archive:
         describe_rule: Callable[[], dict[str, str]],
     ) -> None:
         self.hyperparameters, self.clock = hyperparameters, hyperparameters.clock
-        self._multipliers, self.plateaus = multipliers, plateaus
+        self._multipliers, self._plateaus = multipliers, plateaus
         self._describe_rule = describe_rule
         self.is_reloaded = False  # The optimizer was made from a config, as by `load_model`.
         self.state: State | None = None
+        self.wrappers: dict[type, Callable[[], list[Entry]]] = {}  # Theirs go in our files too.
         self._evaluation: Evaluation | None = None
         self._waiting: tuple[dict[str, np.ndarray], list[list[Any]]] | None = None
 
@@ -51,11 +75,15 @@ class Archive:
         """What there is before the optimizer is built."""
         clock = self.clock
         named = {"calls": clock.calls, "horizon_start": clock.start, "horizon": clock.horizon}
-        named["plateaus"] = self.plateaus
+        named["plateaus"] = self._plateaus
         for name, binding in self.hyperparameters.items():
             if binding.variable is not None:
                 named[f"hyperparameter-{name}"] = binding.variable
         return [whole(name, variable) for name, variable in named.items()]
+
+    def epoch_entries(self) -> list[Entry]:
+        """Apart from the run's, since tf.train.Checkpoint can do without a part but not a name."""
+        return [whole("epoch", _EpochRecord(self.clock))]
 
     def slot_entries(self, multipliers: bool = True) -> list[Entry]:
         """What building adds."""
@@ -84,8 +112,9 @@ class Archive:
         return entries
 
     def entries(self, hyperparameters: bool = True) -> list[Entry]:
-        run = self.run_entries() if hyperparameters else [whole("calls", self.clock.calls)]
-        return run + self.slot_entries(multipliers=hyperparameters)
+        if not hyperparameters:
+            return [whole("calls", self.clock.calls), *self.slot_entries(multipliers=False)]
+        return self.run_entries() + self.epoch_entries() + self.slot_entries()
 
     def write(self, entries: list[Entry], arrays: Mapping[str, Any]) -> None:
         write(entries, arrays)
@@ -123,7 +152,7 @@ class Archive:
             "weights": self._weight_labels(),
         }
         store["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
-        for name, array in read(self.entries()).items():
+        for name, array in read(self.entries() + self._wrappers_entries()).items():
             store[name] = array
 
     def load(self, store: Any, owner: str) -> None:
@@ -133,32 +162,30 @@ class Archive:
             return
         about = json.loads(np.asarray(store["about"]).tobytes()) if "about" in names else {}
         if reason := self._reason_to_skip(about):
-            warnings.warn(
-                f"Optimizer {owner!r} keeps its own settings and state, and skips the saved "
-                f"optimizer's: {reason}.",
-                stacklevel=2,
-            )
-            self._undo_wrappers_load()
+            self.warn_of_skip(owner, reason)
             return
-        arrays = {name: np.asarray(store[name]) for name in names}
-        self.write(self.run_entries(), arrays)
+        arrays = BEFORE_FORMAT_2 | {name: np.asarray(store[name]) for name in names}
+        self.write(self.run_entries() + self.epoch_entries(), arrays)
         self.continue_run(about["constructed"])
         self._waiting = arrays, about["weights"]
         self._deliver_slots()
 
-    def _undo_wrappers_load(self) -> None:
-        """Keras's wrappers, such as LossScaleOptimizer, load the inner variables without asking."""
-        if self.clock.is_fresh and int(self.clock.calls.numpy()) and self.state:
-            self.clock.reset()
-            self.state.reset()
-            self.plateaus.assign(np.zeros((2, 3), "float32"))
-            for name, binding in self.hyperparameters.items():
-                self.hyperparameters.assign(name, binding.source)
+    @staticmethod
+    def warn_of_skip(owner: str, reason: str) -> None:
+        warnings.warn(
+            f"Optimizer {owner!r} keeps its own settings and state, and skips the saved "
+            f"optimizer's: {reason}.",
+            stacklevel=2,
+        )
+
+    def _wrappers_entries(self) -> list[Entry]:
+        return [entry for entries in self.wrappers.values() for entry in entries()]
 
     def _deliver_slots(self) -> None:
         if self.state and self._waiting:
             (arrays, labels), self._waiting = self._waiting, None
-            write(self.slot_entries(), _renumber(arrays, labels, self._weight_labels()))
+            entries = self.slot_entries() + self._wrappers_entries()
+            write(entries, _renumber(arrays, labels, self._weight_labels()))
 
     def _reason_to_skip(self, about: dict[str, Any]) -> str | None:
         """Keras loads in one way both to resume a run and to start from pretrained weights.

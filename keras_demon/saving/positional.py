@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_demon.hooks import keras_hooks
 from keras_demon.hooks.keras_hooks import KerasOptimizer
-from keras_demon.saving.archive import Archive, weight_name
+from keras_demon.saving.archive import BEFORE_FORMAT_2, Archive, weight_name
 from keras_demon.saving.entries import Entry, shapes_of, whole
 from keras_demon.saving.named import Member, built_members, read_state
 from keras_demon.update.state import State
@@ -31,6 +31,8 @@ def name_positional_state(
             f"keras-demon 0.1 stored {len(layout)} with these sizes: {sizes}."
         )
     state = read_state(optimizer)
+    for member in built_members(optimizer):
+        state |= {member.prefix + n: x for n, x in BEFORE_FORMAT_2.items() if member.archive}
     for entry, value in zip(layout, values, strict=True):
         state |= {name: part for name, part in entry.split(value).items() if name in state}
     return state

@@ -55,7 +55,8 @@ def from_keras(
             "`from_keras` takes an instance of keras.optimizers.SGD, Adam or AdamW. "
             f"Received: optimizer={optimizer!r}"
         )
-    cls, config, rate = _target(optimizer, to), optimizer.get_config(), _rate_of(optimizer)
+    cls, rate = _target(optimizer, to), _rate_of(optimizer)
+    config = keras_hooks.config_without_rate(optimizer)
     del config["name"]
     if isinstance(optimizer, cls.stock_twin):
         name = str(cls.momentum_name)

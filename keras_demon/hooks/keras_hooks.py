@@ -175,6 +175,16 @@ def learning_rate_source(stock_optimizer: KerasOptimizer) -> Any:
     return _private(stock_optimizer, "_learning_rate")
 
 
+def config_without_rate(stock_optimizer: KerasOptimizer) -> dict[str, Any]:
+    """`get_config` fails on a schedule that has no config, as those in tutorials often have not."""
+    rate, attributes = learning_rate_source(stock_optimizer), vars(stock_optimizer)
+    attributes["_learning_rate"] = None
+    try:
+        return stock_optimizer.get_config()
+    finally:
+        attributes["_learning_rate"] = rate
+
+
 def keep_model_usable() -> None:
     """Before an error leaves the first step of `fit`, let the user call `fit` again.
 

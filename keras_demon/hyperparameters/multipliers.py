@@ -161,7 +161,7 @@ def _places_of(wanted: Sequence[str], paths: list[str]) -> list[int]:
 
     whole, tails = set(wanted), set(map(tail, wanted))
     exact = [i for i, path in enumerate(paths) if path in whole]
-    return exact or [i for i, path in enumerate(paths) if path in tails or tail(path) in whole]
+    return exact or [i for i, path in enumerate(paths) if {path, tail(path)} & (whole | tails)]
 
 
 def _check_matches(entries: list[_Entry], matched: list[list[int]], paths: list[str]) -> None:
@@ -169,6 +169,11 @@ def _check_matches(entries: list[_Entry], matched: list[list[int]], paths: list[
     for entry, found in zip(entries, matched, strict=True):
         if entry.pattern is not None and not found:
             raise ValueError(f"{entry.pattern!r} in `rate_multipliers` matches no weight. {known}")
+        if entry.pattern is None and len(found) > len(entry.paths):
+            raise ValueError(
+                f"`rate_multipliers` comes from a copy of this model, and several weights here "
+                f"have the path {entry.paths[0]}. Give it this model's own layers."
+            )
     trained = any(weight.trainable for entry in entries for weight in entry.weights)
     if trained and not any(x for e, x in zip(entries, matched, strict=True) if e.pattern is None):
         raise ValueError(f"The layers in `rate_multipliers` belong to another model. {known}")

@@ -22,6 +22,12 @@ for kind, arguments in [
         path.append(weight.numpy())
     outputs[kind + "".join(arguments)] = path
 
+# Keras 2 put a layer's name into those of its weights.
+weights = [tf.Variable(1.0, name=name) for name in ("norm/gamma", "dense/kernel", "dense/bias")]
+optimizer = tfa.optimizers.AdamW(0.25, exclude_from_weight_decay=["norm", "bias:0"])
+optimizer.apply_gradients([(tf.constant(0.0), weight) for weight in weights])
+outputs["excluded"] = [weight.numpy() for weight in weights]
+
 for kind, arguments in [("Triangular", {}), ("Triangular2", {}), ("Exponential", {"gamma": 0.98})]:
     schedule = getattr(tfa.optimizers, f"{kind}CyclicalLearningRate")(0.1, 1.0, 12, **arguments)
     outputs[kind] = [schedule(step).numpy() for step in range(100)]

@@ -124,3 +124,17 @@ def finish(*processes):
             process.kill()
     assert not any(process.returncode for process in processes), output[-4000:]
     return output
+
+
+def as_sparse(rows, slices, shape):
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.IndexedSlices(tf.constant(slices), tf.constant(rows), tf.constant(shape))
+    if BACKEND == "jax":
+        from jax.experimental import sparse
+
+        return sparse.BCOO((slices, rows[:, None]), shape=shape)
+    import torch
+
+    return torch.sparse_coo_tensor(rows[None], slices, shape, check_invariants=True)

@@ -4,6 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -50,3 +51,14 @@ def test_scheduled_weight_decay(addons, kind, arguments):
 )
 def test_cyclical_rates(addons, kind, arguments):
     assert_close(schedules.Cyclical(0.1, 1.0, 12, **arguments).values(100), addons[kind])
+
+
+def test_exclusions_from_weight_decay(addons):
+    weights = []
+    for layer, name in (("norm", "gamma"), ("dense", "kernel"), ("dense", "bias")):
+        with keras.name_scope(layer):
+            weights.append(keras.Variable(1.0, name=name))
+    optimizer = keras_demon.AdamW(
+        weight_decay=0.25, scale_weight_decay=False, exclude_from_weight_decay=["norm", "bias:0"]
+    )
+    assert_close(run(optimizer, weights, [[np.float32(0)] * 3]), addons["excluded"])

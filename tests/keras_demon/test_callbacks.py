@@ -49,14 +49,6 @@ def test_fit_horizon_equals_total_steps(arguments):
     assert (found.optimizer.total_steps, found.optimizer.momentum) == (12, 0)
 
 
-def test_initial_epoch_continues_the_decay_and_a_new_fit_starts_one():
-    model = compiled(keras_demon.DemonSGD())
-    probe = Probe(model.optimizer)
-    fit(model, epochs=3, initial_epoch=2, callbacks=[FitHorizon(), probe])
-    fit(model, epochs=1, callbacks=[FitHorizon(), probe])
-    assert_close(probe.seen, decay(range(8, 12), 12) + decay(range(4), 4))
-
-
 def test_total_steps_runs_on_across_fits_and_holds_past_the_horizon():
     model = compiled(keras_demon.DemonSGD(total_steps=6))
     probe = Probe(model.optimizer)

@@ -19,6 +19,8 @@ def compiled_model(name, seed):
         name, learning_rate=0.01, weight_decay=0.5, gradient_accumulation_steps=3, use_ema=True
     )
     optimizer.exclude_from_weight_decay([model.weights[0]], ["head"])
+    if name == "demon-adam":
+        optimizer.set_rate_multipliers(keras_demon.layerwise_decay(model, 0.5))
     model.compile(optimizer, "mse")
     return model
 

@@ -13,6 +13,7 @@ from tests.keras_demon import reference
 from tests.keras_demon.support import (
     arrays,
     assert_close,
+    each_class,
     every_class,
     every_name,
     gradient_batches,
@@ -50,13 +51,13 @@ def test_pickle_keeps_the_run(name):
     assert_close(ours, expected)
 
 
-@every_class
+@each_class
 @pytest.mark.parametrize("rate", [1, np.float32(0.5), np.int64(1), np.array(0.25)])
 def test_any_kind_of_number_is_a_learning_rate(name, rate):
     assert float(keras_demon.get(name, learning_rate=rate).learning_rate.numpy()) == rate
 
 
-@every_class
+@each_class
 @pytest.mark.parametrize(
     ("argument", "value"),
     [
@@ -79,7 +80,7 @@ def test_bad_arguments_are_quoted(name, argument, value):
         keras_demon.get(name, **{argument: value})
 
 
-@every_class
+@each_class
 @pytest.mark.parametrize("value", [1, -1, 1.5, float("nan"), 0.999999999])
 def test_bad_momentum_is_quoted(name, value):
     key = keras_demon.get(name).momentum_name or "epsilon"
@@ -89,7 +90,7 @@ def test_bad_momentum_is_quoted(name, value):
         keras_demon.get(name, **{key: [value] if key == "betas" else value})
 
 
-@every_class
+@each_class
 def test_without_a_horizon_the_first_step_shows_the_fix(name):
     weights = variables(arrays(0))
     optimizer = keras_demon.get(name, learning_rate=schedules.Linear(0.1))

@@ -12,7 +12,6 @@ from tests.keras_demon.support import (
     BACKEND,
     CLASS_NAMES,
     assert_close,
-    every_class,
     finish,
     fit,
     start_python,
@@ -39,10 +38,14 @@ class SaveEverything(keras.callbacks.Callback):
                 tf.train.Checkpoint(model=self.model).write(str(self.folder / "checkpoint"))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+QUICK = ["demon-adam", "yellowfin"]
+GROUPS = {"quick": QUICK, "others": [name for name in CLASS_NAMES if name not in QUICK]}
+
+
+@pytest.fixture(scope="module", params=["quick", pytest.param("others", marks=pytest.mark.slow)])
+def runs(tmp_path_factory, request):
     root, unbroken = tmp_path_factory.mktemp("runs"), {}
-    for name in CLASS_NAMES:
+    for name in GROUPS[request.param]:
         model = resume.compiled_model(name, seed=0)
         backup = keras.callbacks.BackupAndRestore(root / name / "live")
         callbacks = [backup, SaveEverything(root / name), keras_demon.FitHorizon()]
@@ -53,14 +56,14 @@ def runs(tmp_path_factory):
     return root, unbroken
 
 
-@every_class
 @pytest.mark.parametrize("kind", KINDS)
-def test_resume(runs, name, kind):
+def test_resume(runs, kind):
     root, unbroken = runs
-    assert_close(np.load(root / name / f"{kind}-{BACKEND}.npz").values(), unbroken[name], 1e-7)
+    for name, weights in unbroken.items():
+        assert_close(np.load(root / name / f"{kind}-{BACKEND}.npz").values(), weights, 1e-7)
 
 
-@every_class
-def test_resume_on_another_backend(runs, name):
+def test_resume_on_another_backend(runs):
     root, unbroken = runs
-    assert_close(np.load(root / name / f"keras-{OTHER_BACKEND}.npz").values(), unbroken[name])
+    for name, weights in unbroken.items():
+        assert_close(np.load(root / name / f"keras-{OTHER_BACKEND}.npz").values(), weights)

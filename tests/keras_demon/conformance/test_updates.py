@@ -9,14 +9,17 @@ from keras_demon import schedules
 from tests.keras_demon import reference
 from tests.keras_demon.support import (
     BACKEND,
+    CLASS_NAMES,
     SHAPES,
     arrays,
+    as_sparse,
     assert_close,
     every_class,
     every_name,
     gradient_batches,
     numbers,
     run,
+    small_model,
     tensors,
     variables,
 )
@@ -132,20 +135,6 @@ def test_sparse_gradients_equal_dense_ones(name):
     assert_close(numbers(weights), expected)
 
 
-def as_sparse(rows, slices, shape):
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        return tf.IndexedSlices(tf.constant(slices), tf.constant(rows), tf.constant(shape))
-    if BACKEND == "jax":
-        from jax.experimental import sparse
-
-        return sparse.BCOO((slices, rows[:, None]), shape=shape)
-    import torch
-
-    return torch.sparse_coo_tensor(rows[None], slices, shape, check_invariants=True)
-
-
 @every_class
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("bfloat16", 8e-3)])
 def test_half_precision_weights_are_updated_in_float32(name, dtype, tolerance):
@@ -223,3 +212,67 @@ def test_several_keras_schedules_an_empty_weight_and_one_gradient_for_two_weight
         optimizer.apply(gradients, weights)
     *_, expected = reference.trajectory("adam", arrays(0, shapes), [batch] * 2, **values)
     assert_close(numbers(weights), expected)
+
+
+@every_class
+def test_rate_multipliers(name):
+    arguments, batches = COMMON | {"weight_decay": 0.5}, gradient_batches(4)
+    optimizer = keras_demon.get(name, rate_multipliers={"w1$": 0, "w[13]": 3}, **arguments)
+    multipliers = {1: 0, 3: 3, 10: 3}
+    expected = reference.trajectory(name, arrays(0), batches, multipliers=multipliers, **arguments)
+    assert_close(run(optimizer, variables(arrays(0)), batches), expected)
+
+
+HUGE_OPTIONS = [
+    ("padam", {"partial": 0}),
+    ("padam", {"partial": 0.25}),
+    ("padam", {"partial": 0.5}),
+    ("qhadam", {"nu_2": 0}),
+    ("rmsprop", {"centered": True, "momentum": 0.5}),
+    ("demon-adam", {"amsgrad": True, "clipnorm": 1}),
+    ("adagrad", {"learning_rate": 2}),
+    ("yellowfin", {"beta": 0.5, "window": 2}),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments"), [*((x, {}) for x in CLASS_NAMES), *HUGE_OPTIONS])
+def test_a_huge_finite_gradient_leaves_the_weights_finite(name, arguments):
+    """Keras's Adam does on torch. Each run has random signs and sizes, up to the largest float."""
+    generator, weights = np.random.default_rng(0), variables(arrays(0, [(200,)]))
+    optimizer = keras_demon.get(name, total_steps=9, **arguments)
+    for lowest in (-20, 18, 38):
+        optimizer.reset()
+        weights[0].assign(np.ones(200, "float32"))
+        sizes = 10 ** generator.uniform(lowest, 38.5, (6, 1, 200))
+        sizes[generator.integers(6)] = 10.0 ** generator.integers(-20, 1)
+        batches = (sizes * generator.choice([-1, 1], sizes.shape)).astype("float32")
+        assert np.isfinite(list(run(optimizer, weights, batches))).all()
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_the_count_never_wraps(window):
+    """With a constant gradient and no momentum left, each update moves by the rate."""
+    weight = keras.Variable(0.0)
+    optimizer = keras_demon.DemonSGD(
+        1, total_steps=9, gradient_accumulation_steps=window if window > 1 else None
+    )
+    optimizer.build([weight])
+    optimizer.clock.move_to(5)
+    optimizer.clock.calls.assign(2**31 - 2)  # A multiple of 3.
+    for _ in range(9):
+        optimizer.apply([keras.ops.ones(())], [weight])
+        assert int(optimizer.clock.calls.numpy()) >= 2**31 - 3
+    assert (optimizer.momentum, weight.numpy()) == (0, -9 / window)
+
+
+def test_the_argument_of_tensorflow_addons_searches_whole_paths():
+    model = small_model()
+    patterns = ["dense1", "bias:0", "embeddings$"]
+    optimizer = keras_demon.AdamW(0.5, 1, exclude_from_weight_decay=patterns)
+    optimizer = keras_demon.AdamW.from_config(optimizer.get_config())
+    before = model.get_weights()
+    optimizer.apply([0 * x for x in tensors(before)], model.weights)
+    shares = [1, 0.5, 1, 1, 1, 0.5, 1, 0.5, 1]
+    assert_close(model.get_weights(), [share * x for share, x in zip(shares, before, strict=True)])
+    with pytest.raises(ValueError, match="exclude_from_weight_decay='bias'"):
+        keras_demon.AdamW(exclude_from_weight_decay="bias")

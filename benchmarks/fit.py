@@ -12,6 +12,7 @@ import keras_demon
 from benchmarks.timing import Ratio
 
 ROWS = 1_000_000
+EPOCHS = 6
 
 
 def _dense(widths: list[int]) -> list[Any]:
@@ -45,9 +46,8 @@ class Contender(keras.callbacks.Callback):
         ids = name == "embedding"
         self._x = generator.integers(ROWS, size=shape) if ids else generator.normal(size=shape)
         self._y = generator.random(shape[0])
-        self._others = (
-            [keras_demon.FitHorizon()] if isinstance(optimizer, keras_demon.Optimizer) else []
-        )
+        is_ours = isinstance(optimizer, keras_demon.Optimizer)
+        self._others = [keras_demon.FitHorizon(epochs=EPOCHS)] if is_ours else []
         self._steps, self._began = steps, 0.0
         self._seconds: list[float] = []
 
@@ -77,7 +77,7 @@ def compare() -> Iterator[Ratio]:
         for rule, make in makers.items():
             for mode, column in columns.items():
                 pair = [Contender(name, x, mode) for x in (make(), keras_demon.from_keras(make()))]
-                for _ in range(6):
+                for _ in range(EPOCHS):
                     for contender in pair:
                         contender.epoch()
                 stock, ours = (contender.step_seconds() for contender in pair)

@@ -183,7 +183,8 @@ class Optimizer(ModelRule, KerasOptimizer):
             self._evaluation = Evaluation(self, self.state, self.hyperparameters, backend)
         with backend.variable_scope():
             self.archive.attach(self.state, self._evaluation)
-        self._offer_to_checkpoints("slots", self.archive.slot_entries)
+            if self._offer_to_checkpoints("slots", self.archive.slot_entries):
+                self.use_training_weights()  # `fit` builds after its last chance to ask for them.
 
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
@@ -400,8 +401,8 @@ class Optimizer(ModelRule, KerasOptimizer):
     def _describe(self) -> dict[str, str]:
         return {n: repr(getattr(self, n)) for n in self.options} | {"class": type(self).__name__}
 
-    def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> None:
+    def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> bool:
         # The slots are a part of their own, so that a restore can wait for `build` to make them.
-        self.backend.offer_to_checkpoints(
+        return self.backend.offer_to_checkpoints(
             self, part, lambda: read(entries()), lambda saved: self.archive.write(entries(), saved)
         )

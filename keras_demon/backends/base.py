@@ -190,7 +190,8 @@ class Backend:
 
     def constrain(self, weights: list[Variable], moved: Tensor | None) -> None:
         for weight in weights:
-            weight.assign(select(moved, weight.constraint(weight), weight))
+            new, old = map(ops.convert_to_tensor, (weight.constraint(weight), weight))
+            weight.assign(select(moved, new, old))
 
     def is_concrete(self, value: Tensor) -> bool:
         """Whether `value` holds numbers, and does not just stand for them in a trace."""
@@ -212,8 +213,12 @@ class Backend:
         name: str,
         read: Callable[[], dict[str, Any]],
         write: Callable[[Mapping[str, Any]], None],
-    ) -> None:
-        """Let the backend's own checkpoints see a part of the saved state."""
+    ) -> bool:
+        """Let the backend's own checkpoints see a part of the saved state.
+
+        Returns whether a restore was waiting for that part, and has now delivered it.
+        """
+        return False
 
     def numbers_in(self, gradient: Any) -> Tensor:
         """Of a sparse gradient, only those that it stores."""

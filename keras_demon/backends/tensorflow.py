@@ -189,9 +189,10 @@ class TensorFlowBackend(Backend):
         name: str,
         read: Callable[[], dict[str, Any]],
         write: Callable[[Mapping[str, Any]], None],
-    ) -> None:
+    ) -> bool:
         self._parts[name] = tensorflow_hooks.CheckpointPart(read, write)
         tensorflow_hooks.show_to_checkpoints(owner, self._parts)
+        return self._parts[name].was_restored
 
     def numbers_in(self, gradient: Any) -> Tensor:
         return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient

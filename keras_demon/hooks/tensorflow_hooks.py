@@ -28,12 +28,14 @@ class CheckpointPart(tf.__internal__.tracking.Trackable):
         self, read: Callable[[], dict[str, Any]], write: Callable[[dict[str, Tensor]], None]
     ) -> None:
         self._read, self._write = read, write
+        self.was_restored = False
 
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
         return {name: tf.convert_to_tensor(array) for name, array in self._read().items()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, Tensor]) -> None:
         self._write(restored_tensors)
+        self.was_restored = True
 
 
 def show_to_checkpoints(owner: Any, parts: dict[str, CheckpointPart]) -> None:

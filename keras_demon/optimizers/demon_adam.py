@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter, ScheduleField
@@ -74,12 +75,12 @@ class DemonAdam(DemonOptimizer):
         return moment_slots(self.amsgrad)
 
     def prepare(self, h: Values) -> None:
-        h.square_correction = 1 / filled_share(h.beta_2, h)
+        # Correcting two scalars spares a pass over the squares.
+        scale = ops.sqrt(filled_share(h.beta_2, h)) if self.bias_correction else 1
+        h.corrected_rate, h.corrected_epsilon = h.learning_rate * scale, h.epsilon * scale
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:
-        m = summable(g) + h.beta_1 * slots["momentum"]
+        m = h.beta_1 * slots["momentum"] + summable(g)
         square, squares = second_moment(g, slots, h)
-        if self.bias_correction:
-            square = square * h.square_correction
-        denominator = root(square, h.epsilon, epsilon_inside=not self.bias_correction)
-        return w - h.learning_rate * (m / denominator), {"momentum": m, **squares}
+        size = root(square, h.corrected_epsilon, epsilon_inside=not self.bias_correction)
+        return w - h.corrected_rate * (m / size), {"momentum": m, **squares}

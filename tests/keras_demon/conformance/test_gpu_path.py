@@ -131,7 +131,9 @@ def test_after_the_first_epoch_nothing_compiles_and_no_step_reads_on_the_host(na
 
     with stack:
         callbacks = [keras_demon.FitHorizon(), Watch()]
-        model.fit(*examples(38), 8, 3, verbose=0, validation_data=examples(8), callbacks=callbacks)
+        # A short last batch and validation each cost a compilation, whatever the optimizer.
+        count, validation = (38, examples(8)) if options == "plain" else (40, None)
+        model.fit(*examples(count), 8, 3, 0, callbacks, validation_data=validation)
     assert seen["compiled"] == []
     # torch has no way to skip a step but to ask whether it overflowed.
     assert len(seen["reads"]) == 3 * (options == "loss scaled" and BACKEND == "torch"), seen[

@@ -88,6 +88,13 @@ def branches_on_a_device_value(graph):
     ]
 
 
+def as_if_on_a_gpu():
+    """Trace inside this. On a CPU, an update of large weights branches where it would select."""
+    from keras_demon.backends.tensorflow_replicas import TensorFlowDevice
+
+    return mock.patch.object(TensorFlowDevice, "is_cpu", False)
+
+
 def replica_hlo(strategy, step, *arguments):
     """The HLO of `step(*arguments)` for a MirroredStrategy's first replica. Nothing is run.
 

@@ -43,6 +43,10 @@ class Device:
 
     uses_xla = False
 
+    @property
+    def is_cpu(self) -> bool:
+        return True
+
     # Variables.
 
     def own(self, variable: Variable) -> Variable:

@@ -30,6 +30,10 @@ class _Values(Device):
         self._position = {id(variable): i for i, variable in enumerate(variables)}
         self.values: list[Tensor] = []
 
+    @property
+    def is_cpu(self) -> bool:
+        return jax.default_backend() == "cpu"
+
     def read(self, variable: Variable) -> Tensor:
         return self.values[self._position[id(variable)]]
 

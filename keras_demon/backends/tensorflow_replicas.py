@@ -28,6 +28,14 @@ class TensorFlowDevice(Device):
     def __init__(self, strategy: Any, index: int, xla: bool) -> None:
         self._strategy, self._index, self.uses_xla = strategy, index, xla
 
+    @property
+    def is_cpu(self) -> bool:
+        # Replicas work apart, without `merge_call`, only on GPUs.
+        apart = (
+            self._strategy.num_replicas_in_sync > 1 and not tf.distribute.in_cross_replica_context()
+        )
+        return not (apart or tf.config.list_logical_devices("GPU"))
+
     def own(self, variable: Variable) -> Any:
         variable = unwrap(variable)
         if not isinstance(variable, tf.distribute.DistributedValues):

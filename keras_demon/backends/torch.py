@@ -230,6 +230,9 @@ class TorchBackend(Backend):
             return None
         return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
+    def numbers_in(self, gradient: Any) -> Tensor:
+        return gradient.coalesce().values() if getattr(gradient, "is_sparse", False) else gradient
+
     def site_of(self, variable: Variable) -> Site:
         return str(variable.value.device)
 

@@ -61,9 +61,13 @@ class Block:
         return self.kind.rule.elementwise and not (self.is_packed or self.overwritten)
 
     @property
+    def is_large(self) -> bool:
+        return math.prod(self.shape) >= APART_FROM
+
+    @property
     def gains_apart(self) -> bool:
         """In a program of its own, its passes follow one another while it is still in the cache."""
-        return self.takes_slices and math.prod(self.shape) >= APART_FROM
+        return self.takes_slices and self.is_large
 
 
 def form_blocks(

@@ -23,6 +23,7 @@ class Step:
         self._replicas, self._home = replicas, plan.home
         self._accumulates = bool(plan.options.gradient_accumulation_steps)
         self._copies = [_ReplicaStep(plan, indices, device) for device in replicas.devices]
+        self._has_large_weights = any(block.is_large for block in plan.state.blocks)
         if replicas.count > 1 and any(block.overwritten for block in plan.state.blocks):
             raise ValueError("float8 training on several tf.distribute replicas is not supported.")
 
@@ -35,11 +36,10 @@ class Step:
         self._each(lambda copy: copy.finish(given))
 
     def _update_if_due(self, given: Scalars) -> None:
-        """The step's only branch. It spares all other calls the sum and the update."""
+        """On a GPU the step's only branch. It spares all other calls the sum and the update."""
 
         def update() -> None:
-            rest = {name: value for name, value in given.items() if name != GO}
-            self._update(self._each(_ReplicaStep.take_accumulated), rest)
+            self._update(self._each(_ReplicaStep.take_accumulated), _without_go(given))
 
         first = self._copies[0]
         with first.device.scope(self._home):
@@ -57,7 +57,16 @@ class Step:
             first = self._copies[0]
             with first.device.scope(self._home):
                 given = given | {GO: both(given.get(GO), first.is_finite(gradients[0]))}
-        self._each(lambda copy, own: copy.update(own, given), gradients)
+
+        def update(values: Scalars) -> None:
+            self._each(lambda copy, own: copy.update(own, values), gradients)
+
+        device = self._copies[0].device
+        if GO in given and self._has_large_weights and device.is_cpu:
+            # There a branch makes nothing wait, and XLA would copy each slot in order to select.
+            device.choose(given[GO], lambda: update(_without_go(given)), lambda: None)
+        else:
+            update(given)
         return given
 
     def _each(self, action: Callable[..., Any], *arguments: list[Any]) -> list[Any]:
@@ -223,6 +232,10 @@ class _ReplicaStep:
 
     def _averaging_values(self, given: Scalars) -> Scalars:
         return averaging_values(self._plan, self.device, given)
+
+
+def _without_go(given: Scalars) -> Scalars:
+    return {name: value for name, value in given.items() if name != GO}
 
 
 def _share(site: SiteUpdate, by_block: ByBlock) -> ByBlock:

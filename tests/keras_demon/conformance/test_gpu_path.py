@@ -89,13 +89,22 @@ def test_the_replica_step_has_gpu_kernels_and_no_branch(name, options):
     check_graph(mirrored(2), name, options)
 
 
+def test_large_weights_make_a_branch_on_a_cpu_alone(monkeypatch):
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 4000)
+    with pytest.raises(AssertionError):
+        check_graph(mirrored(2), "demon-adam", "plain")
+    with gpu_probes.as_if_on_a_gpu():
+        check_graph(mirrored(2), "demon-adam", "plain")
+
+
 @with_options
 def test_so_has_a_step_on_one_device_without_xla(name, options):
     check_graph(tf.distribute.get_strategy(), name, options, jit_compile=False)
 
 
 @with_options
-def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, options):
+def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, options, monkeypatch):
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 4000)
     strategy = mirrored(2)
     hlo = gpu_probes.replica_hlo(
         strategy, replica_step(strategy, name, options), tf.ones((4, 2), "int32")

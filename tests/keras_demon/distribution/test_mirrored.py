@@ -181,7 +181,9 @@ def test_mixed_float16_trains_on_when_only_the_second_replica_overflows(inner):
     assert_close(model.get_weights(), [np.array([[0.3 + 0.9 * 0.3 + 0.01 * 29.4]])], 1e-3)
 
 
-def test_a_sum_that_is_not_finite_changes_nothing_on_any_replica():
+@pytest.mark.parametrize("large_from", [2**20, 4000], ids=["selecting", "branching"])
+def test_a_sum_that_is_not_finite_changes_nothing_on_any_replica(large_from, monkeypatch):
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", large_from)
     strategy = mirrored(2)
     model = prepare(strategy, "yellowfin", "clipnorm")
     optimizer, weights = model.optimizer, model.trainable_variables

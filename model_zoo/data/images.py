@@ -13,7 +13,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from model_zoo.data.source import Examples, Files, Source
+from model_zoo.data.files import Examples, Files
+from model_zoo.data.source import Source
 from model_zoo.splits import Split, Splits
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from model_zoo.data import treebank
-from model_zoo.data.source import Examples, Source
+from model_zoo.data.files import Examples
+from model_zoo.data.source import Source
 from model_zoo.data.text import END, by_frequency, numbered, token_streams
 from model_zoo.splits import Split, Splits
 

@@ -7,12 +7,8 @@ import os
 import pickle
 import subprocess
 import sys
-import tarfile
 import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,30 +16,8 @@ from typing import Any
 import numpy as np
 
 from model_zoo.data import cache
+from model_zoo.data.files import Examples, Files, manual_dir, tfds_home
 from model_zoo.splits import DataError, Splits
-
-# Split name -> feature name -> one value per example, in the publisher's order.
-Examples = dict[str, dict[str, Any]]
-
-_UNREADABLE = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
-
-
-@dataclass(frozen=True)
-class Files:
-    """Where a data set's files are on this machine, and where they came from."""
-
-    paths: Mapping[str, Path]
-    urls: Mapping[str, str | None]
-
-    @contextmanager
-    def reading(self, name: str) -> Iterator[Path]:
-        """Give a file's path, and blame that file for whatever goes wrong in the block."""
-        try:
-            yield self.paths[name]
-        except _UNREADABLE as error:
-            remedy = f" Replace it with {self.urls[name]}" if self.urls[name] else ""
-            reason = str(error).rstrip(".")
-            raise DataError(f"Cannot use {self.paths[name]}: {reason}.{remedy}") from error
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -173,15 +147,6 @@ def digest(examples: Examples) -> str:
         for feature in sorted(examples[split]):
             state.update(np.ascontiguousarray(examples[split][feature]).data)
     return state.hexdigest()[:16]
-
-
-def tfds_home() -> Path:
-    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-
-
-def manual_dir() -> Path:
-    """Where tensorflow-datasets looks for files that were downloaded by hand."""
-    return tfds_home() / "downloads" / "manual"
 
 
 def _stamp(path: Path) -> list[Any]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from model_zoo.data.source import Examples, Files, Source
+from model_zoo.data.files import Examples, Files
+from model_zoo.data.source import Source
 from model_zoo.splits import Split, Splits
 
 MAX_BYTES = 256 * 2**20

@@ -2,10 +2,10 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import requests
@@ -14,8 +14,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core import hashing
 from tensorflow_datasets.core.download.download_manager import NonMatchingChecksumError
 
-from model_zoo.data import images, text
-from model_zoo.data.source import Examples, Source, manual_dir, tfds_home
+from model_zoo.data.files import Examples, manual_dir, tfds_home
 from model_zoo.splits import DataError
 
 # How long a host has to answer. tensorflow-datasets itself would retry for minutes.
@@ -30,11 +29,22 @@ _FAILURES = (
 )
 
 
+class Source(Protocol):
+    """What this module needs of a data set."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def urls(self) -> Mapping[str, str | None]: ...
+    def from_files(self, paths: Mapping[str, Path]) -> Examples: ...
+    def by_hand(self) -> str: ...
+
+
 class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Prepares a `Source` with the zoo's own reader, so that both routes agree."""
 
     VERSION = tfds.core.Version("1.0.0")
-    source: Source
+    source: Source  # `read` sets it.
 
     def _features(self) -> dict[str, Any]:
         return {"text": tfds.features.Text()}
@@ -58,19 +68,13 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
 class Ptb(_Builder):
     """Mikolov's Penn Treebank text: one example a split, a sentence a line."""
 
-    source = text.PTB
-
 
 class WarAndPeace(_Builder):
     """Karpathy's copy of War and Peace, as one example."""
 
-    source = text.WAR_AND_PEACE
-
 
 class TinyImagenet(_Builder):
     """Stanford's Tiny ImageNet. The labelled validation folder is the test split."""
-
-    source = images.TINY_IMAGENET
 
     def _features(self) -> dict[str, Any]:
         return {
@@ -97,6 +101,8 @@ def read(source: Source) -> Examples:
 def _prepare(builder: tfds.core.DatasetBuilder, source: Source) -> None:
     for url in _to_download(source).values():
         _check_reachable(url)
+    if isinstance(builder, _Builder):
+        builder.source = source
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     with tempfile.TemporaryDirectory() as scratch:
         # Our builders give it no checksums, so it would keep a wrong download for ever.

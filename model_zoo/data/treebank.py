@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from model_zoo.data.source import Examples, Files
+from model_zoo.data.files import Examples, Files
 from model_zoo.data.text import read_text
 
 if TYPE_CHECKING:

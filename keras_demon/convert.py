@@ -64,7 +64,7 @@ def from_keras(
         config[name] = MOMENTUM.check(name, demon_arguments.get(name, old or 0.9))
         # A sum of gradients with momentum b is 1 / (1 - b) times their average, which Adam uses.
         is_sgd = isinstance(optimizer, keras.optimizers.SGD)
-        factor = tidy((1 - config[name]) / (1 - old if is_sgd else 1))
+        factor = (1 - config[name]) / (1 - old if is_sgd else 1)
         known = cls.argument_names()  # An option that is on, and that it lacks, is refused.
         config = {key: x for key, x in config.items() if key in known or x is not False}
     else:
@@ -75,7 +75,7 @@ def from_keras(
     config["learning_rate"] = scaled(rate, factor) if keeps else _warm_up(rate, factor)
     if config["weight_decay"] is not None:
         config["weight_decay"] = tidy(config["weight_decay"] / factor)
-    config["rate_scale"] = factor
+    config["rate_scale"] = tidy(factor)
     twin = cls(**(config | demon_arguments))
     keras_hooks.copy_decay_exclusions(optimizer, twin)
     return twin

@@ -26,7 +26,7 @@ def _inside(candidate: Any, depth: int) -> Iterator[Optimizer]:
 def optimizers_of(model: Any) -> list[Optimizer]:
     """Each keras-demon optimizer that a model holds, once. A wrapper or a list will do too."""
     # Beside `optimizer`, a model with its own `train_step` may hold more, as a GAN does.
-    holders = vars(model).values() if isinstance(model, keras.Model) else [model]
+    holders = list(vars(model).values()) if isinstance(model, keras.Model) else [model]
     found = (optimizer for holder in holders for optimizer in _inside(holder, _DEEPEST))
     return list({id(optimizer): optimizer for optimizer in found}.values())
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -138,14 +138,14 @@ class Optimizer(ModelRule, KerasOptimizer):
         self._offer_to_checkpoints("run", self.archive.run_entries)
         self._offer_to_checkpoints("epoch", self.archive.epoch_entries)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        declared = getattr(type(self), name, None)
-        if not isinstance(declared, Hyperparameter):
-            super().__setattr__(name, value)
-        elif hasattr(self, "hyperparameters"):  # Keras's constructor writes its defaults earlier.
-            declared.__set__(
-                self, value
-            )  # Keras would adopt a variable as one of this optimizer's.
+    if not TYPE_CHECKING:  # mypy would take it to allow any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            declared = getattr(type(self), name, None)
+            if not isinstance(declared, Hyperparameter):
+                super().__setattr__(name, value)
+            elif hasattr(self, "hyperparameters"):  # Keras's constructor comes earlier.
+                declared.__set__(self, value)  # Keras would adopt a value that is a variable.
 
     @classmethod
     def argument_names(cls) -> set[str]:
@@ -354,6 +354,7 @@ class Optimizer(ModelRule, KerasOptimizer):
     def reset(self) -> None:
         """Be as a new optimizer, with the hyperparameters and `total_steps` as they are now."""
         self.clock.reset()
+        self.archive.drop_waiting_slots()
         self.plateaus.assign(np.zeros(tuple(self.plateaus.shape), "float32"))
         if self.built:
             self.state.reset()

@@ -22,5 +22,10 @@ def path_of(weight: Variable) -> str:
     return getattr(weight, "path", None) or weight.name.replace(":", "_")
 
 
+def without_model(path: str) -> str:
+    """The model's own name is in a path or not, depending on how the model was built."""
+    return path.partition("/")[2] if path.count("/") > 1 else path
+
+
 def is_weight(candidate: Any) -> bool:
     return hasattr(candidate, "assign") and hasattr(candidate, "trainable")

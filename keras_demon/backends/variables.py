@@ -35,7 +35,9 @@ class Variables:
         Each replica has its own value of a `per_replica` variable, and a save holds their sum.
         """
         shape = np.shape(value) if shape is None else shape
-        alike = beside is not None and tuple(beside.shape) == shape
+        layout = None if beside is None else keras_hooks.layout(beside)
+        if layout is not None and tuple(beside.shape) != shape:  # Else its name might get it one.
+            layout = keras.distribution.TensorLayout([None] * len(shape), layout.device_mesh)
 
         def initial(shape: Shape, dtype: str) -> Tensor:
             return ops.convert_to_tensor(np.full(shape, value, dtype), dtype)
@@ -51,7 +53,7 @@ class Variables:
                 aggregation="sum" if per_replica else "only_first_replica",
                 synchronization="on_read" if per_replica else "auto",
                 name=name,
-                layout=keras_hooks.layout(beside) if alike else None,
+                layout=layout,
             )
         keras_hooks.track(owner, variable)
         return variable

@@ -8,7 +8,7 @@ from typing import Any
 from keras_demon.checks import check_pattern
 from keras_demon.hooks import keras_hooks
 from keras_demon.hooks.keras_hooks import KerasOptimizer
-from keras_demon.tensors import Variable, path_of
+from keras_demon.tensors import Variable, path_of, without_model
 
 
 class Exclusions:
@@ -52,7 +52,8 @@ class Exclusions:
 
     def get_config(self) -> dict[str, Any]:
         # Before `build` their places are unknown, so a copy must find listed weights by path.
-        listed = [] if self.mask else [f"(^|/){re.escape(path)}$" for path in self.listed]
+        paths = [] if self.mask else self.listed
+        listed = [f"(^|/){re.escape(x)}$|^{re.escape(without_model(x))}$" for x in paths]
         config = {
             "exclude_from_weight_decay": self._patterns + listed,
             "undecayed_names": keras_hooks.decay_exclusions(self._owner)[0],

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_demon.backends.variables import Variables
 from keras_demon.checks import NON_NEGATIVE, check_pattern
-from keras_demon.tensors import Variable, is_weight, path_of, working_dtype
+from keras_demon.tensors import Variable, is_weight, path_of, without_model, working_dtype
 
 # From a pattern, a layer, a weight or a list of layers and weights to a number.
 Given: TypeAlias = Mapping[Any, float] | Iterable[tuple[Any, float]]
@@ -154,14 +154,11 @@ def _resolve(
 
 
 def _places_of(wanted: Sequence[str], paths: list[str]) -> list[int]:
-    """The model's own name is in a path or not, depending on how the model was built."""
-
-    def tail(path: str) -> str:
-        return path.partition("/")[2] if path.count("/") > 1 else path
-
-    whole, tails = set(wanted), set(map(tail, wanted))
+    whole, tails = set(wanted), set(map(without_model, wanted))
     exact = [i for i, path in enumerate(paths) if path in whole]
-    return exact or [i for i, path in enumerate(paths) if {path, tail(path)} & (whole | tails)]
+    return exact or [
+        i for i, path in enumerate(paths) if {path, without_model(path)} & (whole | tails)
+    ]
 
 
 def _check_matches(entries: list[_Entry], matched: list[list[int]], paths: list[str]) -> None:

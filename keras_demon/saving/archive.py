@@ -69,6 +69,9 @@ class Archive:
         self.state, self._evaluation = state, evaluation
         self._deliver_slots()
 
+    def drop_waiting_slots(self) -> None:
+        self._waiting = None
+
     # Names.
 
     def run_entries(self) -> list[Entry]:

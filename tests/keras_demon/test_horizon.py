@@ -106,6 +106,21 @@ def test_one_decay_over_many_calls_and_a_save(calls, tmp_path):
     assert_close(fit(model, FitHorizon(epochs=2)), decay(8)[:4])
 
 
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("seed", range(8))
+def test_any_way_of_cutting_a_run_into_calls_gives_the_same_decay(seed):
+    generator, model, seen = np.random.default_rng(seed), compiled(), []
+    lengths, epoch = generator.integers(1, 4, 3).tolist(), int(generator.integers(5))
+    data = unknown_length() if seed % 2 else None
+    for length in lengths:
+        epoch *= int(generator.integers(2))  # Either the numbers run on, or they start again.
+        horizon = FitHorizon(epochs=sum(lengths))
+        seen += fit(model, horizon, data=data, initial_epoch=epoch, epochs=epoch + length)
+        epoch += length
+    first = 4 * (seed % 2)  # After the counted epoch.
+    assert_close(seen[first:], decay(4 * sum(lengths))[first:])
+
+
 def test_each_slip_gets_its_message_and_reset_forgets_them():
     fix, model = r".*FitHorizon\(epochs=\.\.\.\)", compiled()
     fit(model, FitHorizon())

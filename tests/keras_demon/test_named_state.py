@@ -81,3 +81,22 @@ def test_a_state_that_does_not_fit_changes_nothing(make, fault):
     with pytest.raises(ValueError, match=name):
         write_state(optimizer, state)
     assert_close(read_state(optimizer).values(), before.values(), tolerance=0)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("seed", range(8))
+def test_any_packing_reads_the_state_of_any_other(seed, monkeypatch):
+    generator = np.random.default_rng(seed)
+    shapes = [tuple(generator.integers(0, 5, generator.integers(4))) for _ in range(12)]
+    name, batches = generator.choice(keras_demon.names()), gradient_batches(4, shapes)
+
+    def packed_at_random(values):
+        monkeypatch.setattr("keras_demon.update.blocks.PACK_UP_TO", generator.integers(20))
+        monkeypatch.setattr("keras_demon.update.blocks.PACK_AT_LEAST", generator.integers(2, 6))
+        return built(keras_demon.get(name, total_steps=4), values)
+
+    first, weights = packed_at_random(arrays(0, shapes))
+    list(run(first, weights, batches[:2]))
+    second, copies = packed_at_random([weight.numpy().copy() for weight in weights])
+    write_state(second, read_state(first))
+    assert_close(run(second, copies, batches[2:]), run(first, weights, batches[2:]), 1e-6)

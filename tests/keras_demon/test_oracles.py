@@ -6,7 +6,14 @@ import pytest
 
 import keras_demon
 from keras_demon import schedules
-from tests.keras_demon.support import arrays, assert_close, gradient_batches, run, variables
+from tests.keras_demon.support import (
+    BACKEND,
+    arrays,
+    assert_close,
+    gradient_batches,
+    run,
+    variables,
+)
 
 BATCHES = gradient_batches(100, [(4, 3), (5,)])
 START = arrays(0, [(4, 3), (5,)])
@@ -14,6 +21,18 @@ START = arrays(0, [(4, 3), (5,)])
 
 def steps(optimizer):
     return list(run(optimizer, variables(START), BATCHES))
+
+
+def jitted_steps(optimizer):
+    """Called eagerly on JAX, a stock optimizer compiles each of its branches at each step."""
+    import jax
+
+    optimizer.build(variables(START))
+    values, state = START, [variable.value for variable in optimizer.variables]
+    step = jax.jit(optimizer.stateless_apply)
+    for batch in BATCHES:
+        values, state = step(state, batch, values)
+        yield values
 
 
 def torch_steps(make, make_scheduler=None):
@@ -59,7 +78,7 @@ def test_keras(kind, arguments):
     ours, theirs = (
         getattr(module, kind)(**arguments) for module in (keras_demon, keras.optimizers)
     )
-    assert_close(steps(ours), steps(theirs))
+    assert_close(steps(ours), steps(theirs) if BACKEND == "tensorflow" else jitted_steps(theirs))
 
 
 def test_padam_at_one_half_is_kerass_amsgrad():

@@ -114,6 +114,22 @@ def test_jax_stateless_apply_under_jit(name):
 
 
 @pytest.mark.backend("jax")
+def test_jax_runs_several_rates_as_one_program():
+    optimizer, rates = keras_demon.DemonAdam(**ARGUMENTS), [0.01, 0.1]
+    optimizer.build(variables(arrays(0)))
+
+    def step(rate):
+        state = [rate if v is optimizer.learning_rate else v.value for v in optimizer.variables]
+        return optimizer.stateless_apply(state, BATCHES[0], arrays(0))[0]
+
+    moved = jax.vmap(step)(jax.numpy.array(rates))
+    for i, rate in enumerate(rates):
+        arguments = ARGUMENTS | {"learning_rate": rate}
+        alone = next(reference.trajectory("demon-adam", arrays(0), BATCHES, **arguments))
+        assert_close([x[i] for x in moved], alone)
+
+
+@pytest.mark.backend("jax")
 def test_jax_eager_loop_is_one_program_unless_told_otherwise():
     for jit_compile, programs in (("auto", True), (False, False)):
         weights = variables(arrays(0))

@@ -5,6 +5,7 @@ import pytest
 from keras import distribution
 
 import keras_demon
+from tests.keras_demon import stand_ins
 from tests.keras_demon.support import assert_close, every_class, fit, small_model
 
 pytestmark = pytest.mark.backend("jax")
@@ -53,3 +54,16 @@ def test_sharded_state_resumes_on_one_device(tmp_path):
     resumed = keras.saving.load_model(tmp_path / "run.keras")
     fit(resumed, epochs=1)
     assert_close(resumed.get_weights(), sharded.get_weights())
+
+
+@pytest.mark.parametrize("cls", [stand_ins.Whitened, stand_ins.Averaging])
+def test_slots_of_other_shapes_and_evaluation_weights_are_sharded_rightly(cls):
+    def weights():
+        model = small_model()
+        model.compile(cls(0.1), "mse")
+        fit(model)
+        return model.get_weights()
+
+    alone = weights()
+    with model_parallel().scope():
+        assert_close(weights(), alone)

@@ -1,7 +1,5 @@
-"""What no user should have to ask for. Keras tells an optimizer nothing of `fit` or `evaluate`,
-so this callback joins, in first place, those of any model that holds one of ours."""
+"""Keras tells an optimizer nothing of `fit` or `evaluate`, so a callback joins them by itself."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +7,21 @@ from typing import Any
 import keras
 
 from keras_demon.hooks import keras_hooks
-from keras_demon.models import evaluating, optimizers_of
+from keras_demon.models import optimizers_of
 from keras_demon.optimizer import Optimizer
 
 
 class Companion(keras.callbacks.Callback):
-    """Between epochs the model has the evaluation weights, so validation, checkpoints and early
-    stopping all see those. It also looks at the horizon before the first step."""
+    """Comes first among the callbacks of any model that holds one of ours.
+
+    Between epochs the model has the evaluation weights, so validation, checkpoints and early
+    stopping all see those. It also looks at the horizon before the first step.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._has_looked = False
-        self._evaluation = contextlib.ExitStack()
+        self._swapped: list[Optimizer] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_looked = False
@@ -42,22 +43,20 @@ class Companion(keras.callbacks.Callback):
             optimizer.use_evaluation_weights()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._evaluation = contextlib.ExitStack()
-        self._evaluation.enter_context(evaluating(self.model))
+        self._swapped = [x for x in optimizers_of(self.model) if x.use_evaluation_weights()]
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._evaluation.close()
+        for optimizer in self._swapped:
+            optimizer.use_training_weights()
 
     on_predict_begin, on_predict_end = on_test_begin, on_test_end
 
 
 def _warn_if_spent(optimizer: Optimizer) -> None:
     horizon = optimizer.needs_horizon and optimizer.total_steps
-    if (
-        horizon
-        and optimizer.clock.step >= horizon
-        and (names := optimizer.hyperparameters.decaying)
-    ):
+    if not horizon or optimizer.clock.step < horizon:
+        return
+    if names := optimizer.hyperparameters.decaying:
         warnings.warn(
             f"Optimizer {optimizer.name!r} has used up its horizon of {horizon} steps, so this "
             f"call of `fit` runs with `{names[0]}` at its last value. For a new decay, pass "

@@ -21,7 +21,8 @@ from keras_demon.tensors import Tensor, Variable, working_dtype
 
 
 class Hyperparameters:
-    """
+    """Holds each one in a variable, and works out their values for a step.
+
     Args:
         missing_slots: Gives the slots that the rule asks for now, and was built without.
     """

@@ -43,7 +43,8 @@ BEFORE_FORMAT_2 = {"epoch": np.zeros(_EpochRecord.shape, _EpochRecord.dtype)}
 
 
 class Archive:
-    """
+    """Names what an optimizer holds, and saves and loads it.
+
     Args:
         describe_rule: Gives the class's name and the rule's options, as texts.
     """

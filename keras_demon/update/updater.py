@@ -12,7 +12,8 @@ from keras_demon.update.step import Step
 
 
 class Updater:
-    """
+    """There is a program for each set of weights that it is given gradients for.
+
     Args:
         plan: Gives the plan as it is now, for a new program.
         variables: Gives all of the optimizer's variables.

@@ -180,11 +180,14 @@ def on_device(index, values):
 @pytest.mark.every_backend
 @every_class
 @pytest.mark.parametrize("places", [(0, 1), (1, 1), (1, 2)], ids=str)
-def test_weights_on_other_devices_than_the_optimizer(name, places):
+def test_weights_on_other_devices_than_the_optimizer(name, places, monkeypatch):
     options = {"global_clipnorm": 30, "gradient_accumulation_steps": 2, "use_ema": True}
     arguments = ARGUMENTS | (options if places == (1, 2) else {})
     if BACKEND == "torch" and (name == "yellowfin" or places == (1, 2)):
-        pytest.skip("needs numbers from the other device")
+        # These need numbers from the other device, so the CPU stands in under a second name.
+        places = (0, 0)
+        site_of = lambda _, v: "cpu:0" if v.name == "w0" and v.trainable else "cpu"  # noqa: E731
+        monkeypatch.setattr("keras_demon.backends.torch.TorchBackend.site_of", site_of)
     start, batches = arrays(0), gradient_batches(4)
     weights = on_device(places[0], start[:9]) + on_device(places[1], start[9:])
     sites = [str(weight.value.device) for weight in weights]

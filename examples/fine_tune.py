@@ -56,8 +56,7 @@ def main(source: str, out: Path, epochs: int) -> None:
     backbone.trainable = True
     tuned = keras.optimizers.AdamW(1e-3, weight_decay=0.01)  # What this script used before Demon.
     tuned.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    twin = keras_demon.from_keras(tuned, rate_multipliers=keras_demon.layerwise_decay(model, 0.95))
-    train(twin, keras.callbacks.BackupAndRestore(out / "backup"))
+    train(keras_demon.from_keras(tuned), keras.callbacks.BackupAndRestore(out / "backup"))
     model.save(out / "model.keras")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ class ListTape:
         else:
             keywords = {key: values[place] for key, place in call.keywords.items()}
             single = functools.partial(call.function, **keywords)
-            function = functools.partial(_one_by_one, single, self._tape.device)
+            function = _one_by_one(single, [x in arrays for x in arguments], self._tape.device)
         return call._replace(function=function, arguments=arguments)
 
     def replay(self, batches: list[list[list[Tensor]]], scalars: list[Any]) -> None:
@@ -156,7 +156,12 @@ def _scaled_sum(sign: int, in_place: bool) -> Callable[..., list[Tensor]]:
     return call
 
 
-def _one_by_one(function: Callable[..., Tensor], device: Any, *operands: Any) -> list[Tensor]:
-    count = next(len(operand) for operand in operands if isinstance(operand, Sequence))
-    columns = [x if isinstance(x, Sequence) else [as_tensor(x, device)] * count for x in operands]
-    return list(map(function, *columns))
+def _one_by_one(
+    function: Callable[..., Tensor], are_lists: list[bool], device: torch.device
+) -> Callable[..., list[Tensor]]:
+    def call(*operands: Any) -> list[Tensor]:
+        count, pairs = len(operands[are_lists.index(True)]), zip(operands, are_lists, strict=True)
+        columns = [x if is_list else [as_tensor(x, device)] * count for x, is_list in pairs]
+        return list(map(function, *columns))
+
+    return call

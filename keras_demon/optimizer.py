@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import keras
 import numpy as np
@@ -136,15 +136,16 @@ class Optimizer(ModelRule, KerasOptimizer):
         if rate_multipliers is not None:
             self.set_rate_multipliers(rate_multipliers)
         self._offer_to_checkpoints("run", self.archive.run_entries)
+        self._offer_to_checkpoints("epoch", self.archive.epoch_entries)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        declared = getattr(type(self), name, None)
-        if not isinstance(declared, Hyperparameter):
-            super().__setattr__(name, value)
-        elif hasattr(self, "hyperparameters"):  # Keras's constructor writes its defaults earlier.
-            declared.__set__(
-                self, value
-            )  # Keras would adopt a variable as one of this optimizer's.
+    if not TYPE_CHECKING:  # mypy would take it to allow any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            declared = getattr(type(self), name, None)
+            if not isinstance(declared, Hyperparameter):
+                super().__setattr__(name, value)
+            elif hasattr(self, "hyperparameters"):  # Keras's constructor comes earlier.
+                declared.__set__(self, value)  # Keras would adopt a value that is a variable.
 
     @classmethod
     def argument_names(cls) -> set[str]:
@@ -182,7 +183,8 @@ class Optimizer(ModelRule, KerasOptimizer):
             self._evaluation = Evaluation(self, self.state, self.hyperparameters, backend)
         with backend.variable_scope():
             self.archive.attach(self.state, self._evaluation)
-        self._offer_to_checkpoints("slots", self.archive.slot_entries)
+            if self._offer_to_checkpoints("slots", self.archive.slot_entries):
+                self.use_training_weights()  # `fit` builds after its last chance to ask for them.
 
     def apply(
         self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
@@ -213,7 +215,6 @@ class Optimizer(ModelRule, KerasOptimizer):
         else:
             raise ValueError("Pass `trainable_variables`, or call `optimizer.build` first.")
         gradients = check_gradients(self.state, self.backend, grads, indices)
-        self.clock.is_fresh = False
         if go is not None and self.backend.branches_on_host:
             if not go:
                 return
@@ -353,6 +354,7 @@ class Optimizer(ModelRule, KerasOptimizer):
     def reset(self) -> None:
         """Be as a new optimizer, with the hyperparameters and `total_steps` as they are now."""
         self.clock.reset()
+        self.archive.drop_waiting_slots()
         self.plateaus.assign(np.zeros(tuple(self.plateaus.shape), "float32"))
         if self.built:
             self.state.reset()
@@ -400,8 +402,8 @@ class Optimizer(ModelRule, KerasOptimizer):
     def _describe(self) -> dict[str, str]:
         return {n: repr(getattr(self, n)) for n in self.options} | {"class": type(self).__name__}
 
-    def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> None:
+    def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> bool:
         # The slots are a part of their own, so that a restore can wait for `build` to make them.
-        self.backend.offer_to_checkpoints(
+        return self.backend.offer_to_checkpoints(
             self, part, lambda: read(entries()), lambda saved: self.archive.write(entries(), saved)
         )

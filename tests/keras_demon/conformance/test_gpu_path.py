@@ -89,13 +89,22 @@ def test_the_replica_step_has_gpu_kernels_and_no_branch(name, options):
     check_graph(mirrored(2), name, options)
 
 
+def test_large_weights_make_a_branch_on_a_cpu_alone(monkeypatch):
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 4000)
+    with pytest.raises(AssertionError):
+        check_graph(mirrored(2), "demon-adam", "plain")
+    with gpu_probes.as_if_on_a_gpu():
+        check_graph(mirrored(2), "demon-adam", "plain")
+
+
 @with_options
 def test_so_has_a_step_on_one_device_without_xla(name, options):
     check_graph(tf.distribute.get_strategy(), name, options, jit_compile=False)
 
 
 @with_options
-def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, options):
+def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, options, monkeypatch):
+    monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", 4000)
     strategy = mirrored(2)
     hlo = gpu_probes.replica_hlo(
         strategy, replica_step(strategy, name, options), tf.ones((4, 2), "int32")
@@ -131,7 +140,9 @@ def test_after_the_first_epoch_nothing_compiles_and_no_step_reads_on_the_host(na
 
     with stack:
         callbacks = [keras_demon.FitHorizon(), Watch()]
-        model.fit(*examples(38), 8, 3, verbose=0, validation_data=examples(8), callbacks=callbacks)
+        # A short last batch and validation each cost a compilation, whatever the optimizer.
+        count, validation = (38, examples(8)) if options == "plain" else (40, None)
+        model.fit(*examples(count), 8, 3, 0, callbacks, validation_data=validation)
     assert seen["compiled"] == []
     # torch has no way to skip a step but to ask whether it overflowed.
     assert len(seen["reads"]) == 3 * (options == "loss scaled" and BACKEND == "torch"), seen[
@@ -169,11 +180,14 @@ def on_device(index, values):
 @pytest.mark.every_backend
 @every_class
 @pytest.mark.parametrize("places", [(0, 1), (1, 1), (1, 2)], ids=str)
-def test_weights_on_other_devices_than_the_optimizer(name, places):
+def test_weights_on_other_devices_than_the_optimizer(name, places, monkeypatch):
     options = {"global_clipnorm": 30, "gradient_accumulation_steps": 2, "use_ema": True}
     arguments = ARGUMENTS | (options if places == (1, 2) else {})
     if BACKEND == "torch" and (name == "yellowfin" or places == (1, 2)):
-        pytest.skip("needs numbers from the other device")
+        # These need numbers from the other device, so the CPU stands in under a second name.
+        places = (0, 0)
+        site_of = lambda _, v: "cpu:0" if v.name == "w0" and v.trainable else "cpu"  # noqa: E731
+        monkeypatch.setattr("keras_demon.backends.torch.TorchBackend.site_of", site_of)
     start, batches = arrays(0), gradient_batches(4)
     weights = on_device(places[0], start[:9]) + on_device(places[1], start[9:])
     sites = [str(weight.value.device) for weight in weights]

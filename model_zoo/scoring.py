@@ -25,7 +25,9 @@ def per_example(
 ) -> np.ndarray:
     """`function(model, x, y)` over a split, in order, without changing the model."""
     run = Rehearsal(model, function)
-    return np.concatenate([run(x, y) for x, y in batches(split, batch_size)])
+    # Read at the end, so that the host never waits for the device between batches.
+    results = [run.start(x, y) for x, y in batches(split, batch_size)]
+    return np.concatenate(list(map(keras.ops.convert_to_numpy, results)))
 
 
 def mean_output(model: keras.Model, split: Split, batch_size: int = BATCH_SIZE) -> float:

@@ -51,9 +51,13 @@ class Rehearsal:
         ] + [ops.zeros(state.shape, state.dtype) for state in states]
 
     def __call__(self, *arrays: Any) -> Any:
+        return keras.tree.map_structure(ops.convert_to_numpy, self.start(*arrays))
+
+    def start(self, *arrays: Any) -> Any:
+        """The result as tensors, which the device may still be computing."""
         tensors = keras.tree.map_structure(ops.convert_to_tensor, arrays)
         result, self._moving = self._program(self._fixed, self._moving, tensors)
-        return keras.tree.map_structure(ops.convert_to_numpy, result)
+        return result
 
 
 def _partition(model: keras.Model) -> tuple[list[keras.Variable], ...]:

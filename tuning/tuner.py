@@ -22,7 +22,7 @@ from tuning.engine.model_task import ModelTask
 from tuning.engine.trial import Stored
 from tuning.engine.user_fit import UserFits
 from tuning.errors import UsageError
-from tuning.loop import keras_internals, randomness
+from tuning.loop import devices, keras_internals, randomness
 from tuning.oracles import choice, cluster
 from tuning.oracles.climb import SHARE, PlanningOracle
 from tuning.oracles.search import ModelSearch
@@ -106,6 +106,7 @@ class Tuner(ModelSearch):
         self._executor.tell = functools.cache(display.warn)
         self._fits.note = functools.cache(self._say)
         self._files.look_again()
+        self._say(f"Searching on {devices.default_device()}.")
         if self.role == "worker":
             cluster.await_chief()
             self._join_chief()

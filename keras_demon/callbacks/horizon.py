@@ -98,6 +98,12 @@ class HorizonCallback(OptimizerCallback):
         self._check_interval = 1 if drifted else 4 * self._check_interval
         self._next_check = batch + self._check_interval
 
+    def next_stop(self, batch: int) -> int | None:
+        """For a loop that runs many batches at a time: the next that this must be called for."""
+        if self._warming:
+            return batch + _GUESSED_REST // 10
+        return self._next_check if self._starts else None
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for optimizer in self.steered:
             optimizer.clock.epoch.has_ended = True

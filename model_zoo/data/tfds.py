@@ -1,5 +1,6 @@
 """Examples through tensorflow-datasets, with builders for the sets that it lacks."""
 
+import contextlib
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 import requests
 import tensorflow as tf
@@ -85,6 +87,7 @@ class TinyImagenet(_Builder):
 
 def read(source: Source) -> Examples:
     """Download and prepare a data set if need be, and return it in the publisher's order."""
+    _leave_the_gpus()
     builder = tfds.builder_cls(source.name)(data_dir=tfds_home())
     try:
         if not builder.is_prepared():
@@ -96,6 +99,13 @@ def read(source: Source) -> Examples:
             f"tensorflow-datasets could not provide {source.name} in {tfds_home()}: {error}\n"
             f"Try again once that is mended. {source.by_hand()}"
         ) from error
+
+
+def _leave_the_gpus() -> None:
+    """TensorFlow would claim nearly all their memory, which JAX or torch is about to need."""
+    if keras.config.backend() != "tensorflow":
+        with contextlib.suppress(RuntimeError):  # The user's own code has started TensorFlow.
+            tf.config.set_visible_devices([], "GPU")
 
 
 def _prepare(builder: tfds.core.DatasetBuilder, source: Source) -> None:

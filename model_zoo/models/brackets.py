@@ -33,8 +33,9 @@ def f1_percent(model: keras.Model, split: Split) -> float:
     """Decodes every sentence, and scores all their brackets together."""
     parser, parse = model.get_layer("parser"), Rehearsal(model, _parse)
     matched = total = 0
-    for x, lengths in batches(rows(split, np.argsort(split[1], kind="stable")), BATCH_SIZE):
-        spans, scores = parse(x)
+    by_length = batches(rows(split, np.argsort(split[1], kind="stable")), BATCH_SIZE)
+    for x, lengths, parsed in [(x, lengths, parse.start(x)) for x, lengths in by_length]:
+        spans, scores = map(keras.ops.convert_to_numpy, parsed)
         if not np.isfinite(scores).all():
             return float("nan")
         for row, length in enumerate(lengths):

@@ -118,3 +118,13 @@ def test_without_the_package_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "model_zoo.data.tfds", None)
     with pytest.raises(DataError, match=r"keras-demon\[zoo"):
         images.MNIST(None)
+
+
+@pytest.mark.parametrize(("backend", "hidden"), [("jax", [([], "GPU")]), ("tensorflow", [])])
+def test_another_backend_keeps_the_gpus(backend, hidden, write, monkeypatch):
+    calls = []
+    monkeypatch.setattr("keras.config.backend", lambda: backend)
+    monkeypatch.setattr("tensorflow.config.set_visible_devices", lambda *x: calls.append(x))
+    write("ptb", tfds.manual_dir())
+    assert set(tfds.read(text.PTB)) == {"train", "validation", "test"}
+    assert calls == hidden

@@ -67,7 +67,11 @@ def run_train(
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="One seed gives one result.")] = 0,
     holdout: Annotated[bool, Option("--holdout", help="Validate, as a trial of `tune`.")] = False,
     devices: Annotated[
-        str, Option(metavar="N|all", help="GPUs to use; `all` also joins a cluster in TF_CONFIG.")
+        str,
+        Option(
+            metavar="N|all|cpu:N",
+            help="GPUs to use. `all` also joins a cluster in TF_CONFIG; `cpu:N` splits the CPU.",
+        ),
     ] = "1",
     limit: Limit = None,
     data_dir: DataDir = None,

@@ -16,6 +16,7 @@ from tuning import display, results, storage
 from tuning.engine.folders import SearchFolder
 from tuning.engine.trial import Trial
 from tuning.errors import UsageError
+from tuning.loop.devices import default_device
 from tuning.settings import Settings, families
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ class Campaign:
                 storage.remove_partial_files(self._out)
             if self._pending():
                 left = self._runs - self._runs_done
-                display.say(f"{self._runs_done} done already, {left} to go.")
+                display.say(f"{self._runs_done} done already, {left} to go, on {default_device()}.")
                 tuner.run_trials()
         return True
 

@@ -11,6 +11,7 @@ from tuning.engine.folders import RunFolder
 from tuning.engine.trial import Trial
 from tuning.errors import UsageError
 from tuning.loop import devices
+from tuning.loop.devices import Wanted
 from tuning.settings import Settings, problems
 
 if TYPE_CHECKING:
@@ -22,13 +23,13 @@ CHECKPOINT, MODEL, WEIGHTS = RunFolder.CHECKPOINT, "model.keras", "model.weights
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """All that `train` takes besides the settings. `devices=None` means all."""
+    """All that `train` takes besides the settings."""
 
     seed: int = 0
     holdout: bool = False
     limit: int | None = None
     data_dir: Path | None = None
-    devices: int | None = 1
+    devices: Wanted = field(default_factory=Wanted)
     final: dict[str, Any] = field(default_factory=dict)
 
 

@@ -126,6 +126,7 @@ def of_state(model: keras.Model) -> Evidence:
     evidence.add("weights", digest_values(model.variables))
     arguments = list(map(descriptions.describe, optimizers or [model.optimizer]))
     evidence.add("optimizer", [arguments, digest_values(list(map(saving.read_state, optimizers)))])
+    evidence.add("treatments", programs.treatments(model))
     return evidence
 
 

@@ -6,8 +6,8 @@ import json
 import os
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tuning.errors import UsageError
 
@@ -19,20 +19,34 @@ class Devices:
     """`steps(build)` gives the `make_steps` argument of a `Loop`; None stands for one device."""
 
     count: int = 1
-    description: str = "one device"
+    description: str = field(default_factory=lambda: default_device())
     steps: Callable[[Callable[[], Any]], Callable[..., Any]] | None = None
 
 
-def parse(text: str | None) -> int | None:
-    """The number asked for; None for all."""
-    if text is not None and text.lower() == "all":
-        return None
-    if not (text or "1").isdecimal() or not 1 <= int(text or 1) <= MAX_DEVICES:
-        raise UsageError(f"--devices takes a number from 1 to {MAX_DEVICES}, or all; got {text!r}.")
-    return int(text or 1)
+class Wanted(NamedTuple):
+    """`number=None` is all. With `splits_cpu`, logical devices stand in for GPUs."""
+
+    number: int | None = 1
+    splits_cpu: bool = False
 
 
-def writes_results(wanted: int | None) -> bool:
+def parse(text: str) -> Wanted:
+    number = text.lower().removeprefix("cpu:")
+    if text.lower() == "all":
+        return Wanted(None)
+    if not number.isdecimal() or not 1 <= int(number) <= MAX_DEVICES:
+        raise UsageError(
+            f"--devices takes a number of GPUs from 1 to {MAX_DEVICES}, all, or cpu:N to split the "
+            f"CPU; got {text!r}."
+        )
+    return Wanted(int(number), number != text.lower())
+
+
+def default_device() -> str:
+    return next((f"a GPU ({name})" for name in environment()["accelerators"]), "the CPU")
+
+
+def writes_results(wanted: Wanted) -> bool:
     """False on all but one process of a cluster."""
     config = _cluster(wanted)
     if config is None:
@@ -41,9 +55,9 @@ def writes_results(wanted: int | None) -> bool:
     return bool(config["task"]["type"] == first and config["task"]["index"] == 0)
 
 
-def open_devices(wanted: int | None) -> Devices:
+def open_devices(wanted: Wanted) -> Devices:
     """Call this before the backend has computed anything."""
-    if wanted == 1:
+    if wanted == Wanted():
         return Devices()
     import keras
 
@@ -57,8 +71,8 @@ def open_devices(wanted: int | None) -> Devices:
     )
 
 
-def _cluster(wanted: int | None) -> dict[str, Any] | None:
-    if wanted == 1 or not os.environ.get("TF_CONFIG"):
+def _cluster(wanted: Wanted) -> dict[str, Any] | None:
+    if wanted == Wanted() or not os.environ.get("TF_CONFIG"):
         return None
     try:
         config = json.loads(os.environ["TF_CONFIG"])
@@ -67,12 +81,12 @@ def _cluster(wanted: int | None) -> dict[str, Any] | None:
         raise UsageError(f"TF_CONFIG does not name a task of a cluster: {error!r}.") from None
     if "ps" in config["cluster"]:
         raise UsageError("TF_CONFIG has parameter servers: ParameterServerStrategy is unsupported.")
-    if wanted is not None:
+    if wanted.number is not None:
         raise UsageError("With a cluster in TF_CONFIG, use --devices all.")
     return config
 
 
-def _tensorflow(wanted: int | None) -> Devices:
+def _tensorflow(wanted: Wanted) -> Devices:
     import tensorflow as tf
 
     from keras_demon.distribute import MultiWorkerMirroredStrategy
@@ -81,15 +95,16 @@ def _tensorflow(wanted: int | None) -> Devices:
     if _cluster(wanted):
         strategy, kind = MultiWorkerMirroredStrategy(), "replicas in the TF_CONFIG cluster"
     else:
-        gpus, cpu = (
-            tf.config.list_physical_devices("GPU"),
-            tf.config.list_physical_devices("CPU")[0],
-        )
-        if wanted and not gpus and not tf.config.get_logical_device_configuration(cpu):
-            parts = [tf.config.LogicalDeviceConfiguration() for _ in range(wanted)]
+        gpus = [] if wanted.splits_cpu else tf.config.list_physical_devices("GPU")
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if wanted.splits_cpu and not tf.config.get_logical_device_configuration(cpu):
+            parts = [tf.config.LogicalDeviceConfiguration() for _ in range(wanted.number or 1)]
             tf.config.set_logical_device_configuration(cpu, parts)
-        chosen = _first(wanted, tf.config.list_logical_devices("GPU" if gpus else "CPU"))
-        if len(chosen) == 1:
+            tf.config.set_visible_devices([], "GPU")
+        chosen = _first(
+            wanted, tf.config.list_logical_devices("CPU" if wanted.splits_cpu else "GPU")
+        )
+        if len(chosen) < 2:
             return Devices()
         # Collectives gain nothing on one CPU, and fix their group's size for the whole process.
         reduction = None if gpus else tf.distribute.ReductionToOneDevice()
@@ -101,24 +116,33 @@ def _tensorflow(wanted: int | None) -> Devices:
     )
 
 
-def _jax(wanted: int | None) -> Devices:
+def _jax(wanted: Wanted) -> Devices:
     import jax
 
     from tuning.loop import on_jax
 
-    if wanted and jax.config.jax_num_cpu_devices < 0:
-        jax.config.update("jax_num_cpu_devices", wanted)
-    chosen = _first(wanted, jax.devices())
-    description = f"{len(chosen)} {chosen[0].platform} devices"
+    if wanted.splits_cpu and jax.config.jax_num_cpu_devices < 0:
+        jax.config.update("jax_num_cpu_devices", wanted.number)
+        jax.config.update("jax_platforms", "cpu")
+    chosen = _first(
+        wanted, [x for x in jax.devices() if (x.platform == "cpu") == wanted.splits_cpu]
+    )
+    if len(chosen) < 2:
+        return Devices()
+    description = f"{len(chosen)} {'logical CPU devices' if wanted.splits_cpu else 'GPUs'}"
     return Devices(
         len(chosen), description, lambda build: functools.partial(on_jax.Steps, devices=chosen)
     )
 
 
-def _first(wanted: int | None, found: list[Any]) -> list[Any]:
-    if wanted and wanted > len(found):
-        raise UsageError(f"--devices asks for {wanted}, and this machine has {len(found)}.")
-    return found[:wanted]
+def _first(wanted: Wanted, found: list[Any]) -> list[Any]:
+    if wanted.number and wanted.number > len(found):
+        kind = "logical CPU devices" if wanted.splits_cpu else "GPUs"
+        raise UsageError(
+            f"--devices asks for {wanted.number} {kind}, and Keras's backend finds {len(found)}. "
+            "Install keras-demon[gpu] to use GPUs, or try the code path with --devices cpu:2."
+        )
+    return found[: wanted.number]
 
 
 @functools.cache

@@ -90,7 +90,19 @@ def _is_signed(optimizer: keras_demon.Optimizer) -> bool:
 def signatures(model: keras.Model) -> tuple[Any, ...]:
     """With the digest of a trace under `sketched_updates`, these decide a program."""
     own = tuple(optimizer.signature() for optimizer in signed_optimizers(model))
-    return model.jit_compile, own
+    return model.jit_compile, own, treatments(model)
+
+
+def treatments(model: keras.Model) -> str:
+    """Each weight's rule and whether it decays. Both may go by names, which no trace shows."""
+    return repr(
+        [
+            (block.indices, block.kind.decays, block.kind.rule is each or block.kind.rule)
+            for each in signed_optimizers(model)
+            if each.built
+            for block in each.state.blocks
+        ]
+    )
 
 
 @contextlib.contextmanager

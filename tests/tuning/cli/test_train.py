@@ -97,11 +97,10 @@ def test_it_never_overwrites(command, toy, tmp_path):
 def test_several_devices_give_the_result_of_one(command, toy, tmp_path):
     # Batches of 16 among 3 devices, and a last batch of 2.
     run = ("train", toy.plain, "--optimizer", "demon-adam", "--learning-rate", 0.01)
-    for count in (1, 3):
-        done = command(
-            *run, "--set", "global_clipnorm=0.5", "--devices", count, "--out", tmp_path / str(count)
-        )
-    assert "on 3 " in done.out
+    run += ("--set", "global_clipnorm=0.5")
+    assert "on the CPU" in command(*run, "--out", tmp_path / "1").out
+    assert "asks for 3 GPUs" in command(*run, "--devices", 3, "--out", tmp_path / "3").err
+    assert "on 3 logical CPU" in command(*run, "--devices", "cpu:3", "--out", tmp_path / "3").out
     assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
 
 
@@ -109,7 +108,9 @@ def test_several_devices_give_the_result_of_one(command, toy, tmp_path):
 def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_path, problem):
     # Batches of 18 divide among 3 devices, and the last one, of 4, does not.
     run = ("--optimizer", "sgd", "--set", "batch_size=18", "--epochs", 2, "--learning-rate")
-    command("train", getattr(toy, problem), *run, 0.1, "--devices", 3, "--out", tmp_path / "3")
+    command(
+        "train", getattr(toy, problem), *run, 0.1, "--devices", "cpu:3", "--out", tmp_path / "3"
+    )
     command("train", getattr(toy, problem), *run, 0.1, "--out", tmp_path / "1")
     assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
 

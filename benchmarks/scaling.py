@@ -40,7 +40,7 @@ def _report(runs: int, folder: Path) -> None:
         common |= {"settings": settings, "seed": i // 20 % 5, "validation": 1 + i / runs}
         run = results.Run(status=results.COMPLETED, **common)
         results.write_run(results.run_path(folder, str(i)), run)
-    results.write_search(folder, "scaling", "", None)
+    results.write_search(folder, "scaling", None)
     report.write(folder)
 
 

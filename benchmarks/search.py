@@ -10,6 +10,7 @@ import gc
 import io
 import itertools
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,8 @@ import typer
 import keras_demon
 import model_zoo
 import tuning
-from benchmarks.timing import Ratio
+from benchmarks import scripts
+from benchmarks.timing import Ratio, print_ratios
 from tuning import grids, results
 from tuning.cli import tune
 
@@ -178,9 +180,41 @@ def short() -> Ratio:
     return beside_plain("`Tuner`: 50 trials of 189 steps", ours, plain, rehearse)
 
 
+def script(name: str, data_dir: Path | None) -> Ratio:
+    """One script under both tuners: only the class differs, and the stock one's best options."""
+    data = scripts.fashion_mnist(data_dir)
+
+    def search(kind: Any, options: dict[str, Any], folder: Path, trials: int | None = None) -> None:
+        hypermodel, fit = scripts.KINDS[name](data, options, folder)
+        tuner = kind(hypermodel, "val_loss", trials, directory=folder)
+        tuner.search(**fit, epochs=scripts.EPOCHS, verbose=0)
+        assert [x.status for x in tuner.oracle.trials.values()] == ["COMPLETED"] * (trials or 12)
+
+    def ours(folder: Path) -> None:
+        search(tuning.Tuner, {}, folder)
+
+    plain = functools.partial(search, keras_tuner.GridSearch)
+
+    def rehearse(options: dict[str, Any]) -> float:
+        if name == scripts.EACH_BATCH and options["steps_per_execution"] > 1:
+            return math.inf  # Its callback would miss most batches.
+        return timed(functools.partial(plain, options, trials=1))
+
+    return beside_plain(f"`Tuner`: 12 trials, {name}", ours, plain, rehearse)
+
+
 def compare(data_dir: Path | None) -> Iterator[Ratio]:
     yield grid(data_dir)
     yield short()
+    yield from (script(name, data_dir) for name in scripts.KINDS)
+
+
+@app.command()
+def only(names: list[str], data_dir: Path | None = None) -> None:
+    """Some rows: table-6, short, or the first word of a kind of script."""
+    rows: dict[str, Any] = {"table-6": functools.partial(grid, data_dir), "short": short}
+    rows |= {x.split()[0]: functools.partial(script, x, data_dir) for x in scripts.KINDS}
+    print_ratios([rows[name]() for name in names])
 
 
 @app.command()
@@ -215,20 +249,8 @@ def bookkeeping() -> None:
 
     class Untrained(tuning.Tuner):
         def run_trial(self, trial: Any) -> dict[str, float]:
-            score, key = float(trial.hyperparameters["trial"]), trial.trial_id
-            common: dict[str, Any] = {
-                "test": None,
-                "metric": "val_loss",
-                "maximize": False,
-                "seed": 0,
-            }
-            run = results.Run(
-                status="completed", validation=score, settings={"trial": score}, curves={}, **common
-            )
-            results.write_run(results.run_path(self.folder, key), run)
-            trial.hyperparameters.values[oracles.RUNS] = key
             ends.append(time.perf_counter())
-            return {"val_loss": score}
+            return {"val_loss": float(trial.hyperparameters["trial"])}
 
     with tempfile.TemporaryDirectory() as folder:
         Untrained(lambda hp: hp.Int("trial", 0, 5000), directory=folder).search(

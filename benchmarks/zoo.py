@@ -21,8 +21,9 @@ from benchmarks.timing import Ratio, in_new_process, print_ratios, print_table, 
 from model_zoo import backend
 from model_zoo.models.pixels import Augment
 from model_zoo.splits import size
-from tuning.loop import Loop
-from tuning.loop.on_tensorflow import gather
+from tuning.loop.epochs import Loop
+from tuning.loop.feeds import Arrays
+from tuning.loop.on_tensorflow import DeviceArrays
 
 
 class Effort(NamedTuple):
@@ -79,7 +80,7 @@ def our_loop(problem: model_zoo.Problem, splits: model_zoo.Splits, batch_size: i
     optimizer = keras_demon.DemonAdam(1e-5, total_steps=10_000, **problem.clipping)
     model = problem.build(optimizer, splits, batch_size=batch_size)
     # Unshuffled, as `fit` is below: the span parser's time depends on which sentences meet.
-    return Loop(model, splits.train, batch_size, shuffle=False)
+    return Loop(model, Arrays(splits.train, batch_size))
 
 
 def input_seconds(model: keras.Model, split: model_zoo.Split, batch_size: int) -> float:
@@ -100,7 +101,8 @@ def input_seconds(model: keras.Model, split: model_zoo.Split, batch_size: int) -
 
         return tf.while_loop(lambda row, _: row < repeats, body, (0, 0.0), parallel_iterations=1)[1]
 
-    data = tf.nest.map_structure(tf.constant, split)
+    arrays = DeviceArrays(split)
+    data, gather = arrays.tensors, arrays.gatherer()
     batches = tf.constant(
         np.random.default_rng(0).integers(size(split), size=(repeats, batch_size))
     )
@@ -122,12 +124,13 @@ def step_ratios(name: str, data_dir: Path | None, full: bool, rounds: int) -> It
         fit = partial(shapes(model.fit), *splits.train, batch_size, shuffle=False, verbose=0)
         return lambda clock: fit(callbacks=[clock])
 
-    runs = [stock(False), stock(True), lambda clock: list(loop.train(1, 0, callbacks=[clock]))]
+    runs = [stock(False), stock(True), lambda clock: loop.fit(1, [clock])]
+    steps = loop.train.steps or 1
     clocks = [EpochClock() for _ in runs]
     for _ in range(1 + rounds):
         for run, clock in zip(runs, clocks, strict=True):
             run(clock)
-    graph, xla, ours = (statistics.median(x.seconds[1:]) / loop.steps_per_epoch for x in clocks)
+    graph, xla, ours = (statistics.median(x.seconds[1:]) / steps for x in clocks)
     cell = partial(Ratio, "A step of each problem", f"{name}, batch {batch_size}")
     yield cell("`fit`", graph, ours)
     yield cell("`fit`, `jit_compile=True`", xla, ours)
@@ -157,9 +160,9 @@ def peak_mb(name: str, data_dir: Path | None, full: bool, limit: int | None) -> 
     arrays = keras.tree.flatten(parts)
     for array in arrays:
         array.max()
-    for history in our_loop(problem, splits, batch_size).train(1, 0, pauses=[3]):
-        if history.step == 3:
-            break
+    loop = our_loop(problem, splits, batch_size)
+    loop.train.cut(3)
+    loop.fit(1)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return [sum(array.nbytes for array in arrays) / 1e6, peak / 1e6, size(splits.train)]
 

@@ -200,7 +200,7 @@ def test_the_names_known_without_keras_are_the_librarys():
     assert settings.SCHEDULES.keys() - {"plateau"} == set(keras_demon.schedules.names())
     for name, keys in settings.OPTIMIZERS.items():
         kind = type(keras_demon.get(name))
-        own = keras_demon.arguments.names(kind, keras_demon.Optimizer) - {
+        own = kind.argument_names() - {
             "args",
             *inspect.signature(keras_demon.Optimizer).parameters,
         }

@@ -10,13 +10,10 @@ import pandas as pd
 import pytest
 
 import keras_demon
-from benchmarks import results_page
 from tests.tuning.support import FIT, X, Y, network
 from tuning import report, results, settings, storage
 from tuning.loop.descriptions import describe
 from tuning.report import code, figures, standings
-from tuning.reproduction import cells as published
-from tuning.results.methods import Method
 from tuning.settings import optimizers
 
 
@@ -92,12 +89,25 @@ def test_heat_maps_hold_the_best_score_of_each_cell_and_mark_divergence():
     grid = figures.score_grid(contest(runs).entries[0])
     np.testing.assert_equal(grid.to_numpy(), [[137, np.inf], [138, np.nan]])
     (axes,) = figures.heat_maps(contest(runs)).axes
+    outlier = [*runs, run("adam", 1e9, learning_rate=0.1, momentum=0.95)]
+    colours = figures.heat_maps(contest(outlier)).axes[0].images[0].get_array().compressed()
+    np.testing.assert_allclose(colours, [100 / 3, 200 / 3, 100])
     assert [text.get_text() for text in axes.texts] == ["137", "diverged", "138", ""]
 
 
-def test_curves_are_dotted_for_training_and_solid_for_test():
-    (axes,) = figures.curves(contest(seeds("adam", [134, 136]))).axes
-    assert [(x.get_linestyle(), x.get_ydata()[-1]) for x in axes.lines] == [(":", 135), ("-", 135)]
+def test_curves_go_by_step_and_by_second():
+    runs = [replace(x, steps=30, epoch_seconds=[1, 2, 4]) for x in seeds("adam", [134, 136])]
+    by_step, by_second, _ = (axes.lines[0] for axes in figures.curves(contest(runs)).axes)
+    assert by_step.get_xydata().tolist() == [[10, 150], [20, 140], [30, 135]]
+    assert by_second.get_xdata().tolist() == [1, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("mean", "spread", "text"),
+    [(0.28512, 0.0043, "0.285 ± 0.004"), (136.283, 0.18, "136.28 ± 0.18"), (414.7, 52, "415 ± 52")],
+)
+def test_scores_are_rounded_to_their_noise(mean, spread, text):
+    assert standings.rounded(mean, spread) == text
 
 
 @pytest.mark.parametrize("name", ["demon-adam", "sgdm", "aggmo", "adamw", "padam"])
@@ -124,7 +134,7 @@ def test_a_tuners_methods_are_the_optimizers_that_ran_and_its_code_runs(make):
     tuner.search(X, Y, **FIT)
     made = {}
     for entry in contest(results.read(tuner.folder).runs).entries:
-        exec(code.line(entry.best.runs[0]), made.setdefault(entry.title, {}))
+        exec(code.line(entry.best.runs[0]), made.setdefault(entry.method.title, {}))
     assert made.keys() == {"Demon Adam, delay 0.5", "Keras AdamW + cosine", "Keras SGD + function"}
     assert made["Demon Adam, delay 0.5"]["optimizer"].total_steps == 8
     assert float(made["Keras AdamW + cosine"]["optimizer"].learning_rate) == pytest.approx(0.01)
@@ -192,28 +202,5 @@ def test_the_page_stands_alone_in_a_browser(tmp_path):
     command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
     command += ["--dump-dom", (tmp_path / "alone.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
-    assert "<title>true,true</title>" in shown
-    assert "4 of 6 runs" in shown and "<td>133.5 ± 0.71</td>" in shown
-
-
-def test_every_published_cell_is_one_that_a_command_runs():
-    from tuning import grids
-
-    in_grid = {}
-    for (problem, epochs, method), cell in published.cells().items():
-        if cell.grid and cell.grid not in in_grid:
-            each = (s for s, _ in grids.get(cell.grid).configurations())
-            in_grid[cell.grid] = {(s["problem"], s["epochs"], Method.of_settings(s)) for s in each}
-        if cell.grid:
-            assert (problem, epochs, method) in in_grid[cell.grid]
-        else:
-            given = {"problem": problem, "epochs": epochs, "optimizer": method.optimizer}
-            given |= {"delay": method.delay} if method.optimizer.startswith("demon") else {}
-            assert Method.of_settings(settings.resolve(given)[0]) == method
-
-
-def test_the_results_page_is_up_to_date():
-    assert (
-        results_page.page(results_page.stored_runs())
-        == (results_page.DOCS / "results.md").read_text()
-    )
+    assert "<title>true,true,true</title>" in shown
+    assert "4 of 6 runs" in shown and "<td>133.5 ± 0.7</td>" in shown

@@ -168,7 +168,7 @@ class ClimbOracle(PlanningOracle):
         rivals = [self._with(best, axis.name, x) for x in _values(axis) if x != best[axis.name]]
         if rivals and not _REGULARISER.search(axis.name):
             own, *others = score([each | SHORT for each in (best, *rivals)])
-            rivals = [rivals[int(np.argmin(others))]] * (min(others) < own)
+            rivals = [rivals[int(np.argmin(others))]] if min(others) < own else []
         if not rivals:
             return best
         own, *others = score([best, *rivals])

@@ -1,5 +1,6 @@
 """Which methods are behind the best, when all have run on the same seeds."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,12 @@ def behind(scores: Sequence[Sequence[float]]) -> list[bool]:
         pool, freedom = table[:count], (count - 1) * (seeds - 1)
         residuals = pool - pool.mean(axis=0) - pool.mean(axis=1, keepdims=True) + pool.mean()
         error = np.sqrt((residuals**2).sum() / freedom / seeds)
-        limit = stats.studentized_range.isf(LEVEL, contenders, freedom) * error
+        limit = _critical(contenders, freedom) * error
         verdicts[rows[count - 1]] = is_behind = bool(abs(pool[-1].mean() - pool[0].mean()) > limit)
         contenders -= is_behind
     return [verdicts[tuple(row)] for row in scores]
+
+
+@functools.cache
+def _critical(methods: int, freedom: int) -> float:
+    return float(stats.studentized_range.isf(LEVEL, methods, freedom))

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from keras_demon import saving, schedules
+from keras_demon.batch_norm import refresh_batch_norm
 from keras_demon.callbacks import companion  # noqa: F401  (It joins Keras's callback lists.)
 from keras_demon.callbacks.fit_horizon import FitHorizon
 from keras_demon.callbacks.logger import LogHyperparameters
@@ -19,11 +20,15 @@ from keras_demon.optimizers.adam import Adam, AdamW
 from keras_demon.optimizers.aggmo import AggMo
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.demon_sgd import DemonSGD
+from keras_demon.optimizers.lazy_adam import LazyAdam
 from keras_demon.optimizers.padam import Padam
 from keras_demon.optimizers.qhadam import QHAdam
 from keras_demon.optimizers.qhm import QHM
+from keras_demon.optimizers.radam import RAdam
 from keras_demon.optimizers.rmsprop import RMSprop
+from keras_demon.optimizers.schedule_free import ScheduleFreeAdamW
 from keras_demon.optimizers.sgd import SGD, SGDW
+from keras_demon.optimizers.wrappers import SWA, Lookahead
 from keras_demon.optimizers.yellowfin import YellowFin
 from keras_demon.registry import get, names, register
 from keras_demon.rule import Rule, Slot
@@ -32,6 +37,7 @@ __all__ = [
     "QHM",
     "SGD",
     "SGDW",
+    "SWA",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -42,13 +48,17 @@ __all__ = [
     "DemonSGD",
     "FitHorizon",
     "Hyperparameter",
+    "LazyAdam",
     "LogHyperparameters",
+    "Lookahead",
     "LossScaleOptimizer",
     "Optimizer",
     "Padam",
     "QHAdam",
+    "RAdam",
     "RMSprop",
     "Rule",
+    "ScheduleFreeAdamW",
     "Slot",
     "YellowFin",
     "evaluating",
@@ -57,6 +67,7 @@ __all__ = [
     "layerwise_decay",
     "names",
     "optimizers_of",
+    "refresh_batch_norm",
     "register",
     "saving",
     "schedules",

@@ -28,6 +28,7 @@ from keras_demon.tensors import Tensor, Variable, path_of
 from keras_demon.update.blocks import form_blocks
 from keras_demon.update.clipping import CLIPPING
 from keras_demon.update.evaluation import Evaluation
+from keras_demon.update.followers import Followers
 from keras_demon.update.gradients import check_gradients
 from keras_demon.update.plan import Options, Plan
 from keras_demon.update.state import State
@@ -52,6 +53,8 @@ class Optimizer(ModelRule, KerasOptimizer):
             allows it) and on JAX, and no compiler on torch, where True means `torch.compile`.
         scale_weight_decay: True, as in Keras, shrinks weights by `learning_rate * weight_decay`
             each step. False, as in tensorflow-addons, shrinks them by `weight_decay`.
+        sync_period, slow_step_size: Either turns on `Lookahead`.
+        start_averaging, average_period: Either turns on `SWA`.
     """
 
     learning_rate = Rate(NON_NEGATIVE)
@@ -64,6 +67,7 @@ class Optimizer(ModelRule, KerasOptimizer):
     momentum_name: ClassVar[str | None] = None
     options: ClassVar[tuple[str, ...]] = ()  # The rule's arguments that are fixed in its program.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # Other frameworks' defaults, for `get`.
+    _followers = Followers()
 
     def __init__(
         self,
@@ -84,6 +88,10 @@ class Optimizer(ModelRule, KerasOptimizer):
         ema_overwrite_frequency: int | None = None,
         loss_scale_factor: float | None = None,
         gradient_accumulation_steps: int | None = None,
+        sync_period: int | None = None,
+        slow_step_size: float | None = None,
+        start_averaging: int | None = None,
+        average_period: int | None = None,
         name: str | None = None,
         **unknown: Any,
     ) -> None:
@@ -110,6 +118,12 @@ class Optimizer(ModelRule, KerasOptimizer):
         )
         self.jit_compile = check_choice("jit_compile", jit_compile, ("auto", True, False))
         self.scale_weight_decay = check_choice("scale_weight_decay", scale_weight_decay)
+        self.follow_with(
+            sync_period=sync_period,
+            slow_step_size=slow_step_size,
+            start_averaging=start_averaging,
+            average_period=average_period,
+        )
         self.backend = backends.current()
         self._factory = Variables(self, self.backend)
         self.clock = Clock(keras_hooks.apply_counter(self), self._factory, self._window)
@@ -165,6 +179,14 @@ class Optimizer(ModelRule, KerasOptimizer):
         super().exclude_from_weight_decay(var_list, var_names)
         self._exclusions.listed = list(map(path_of, var_list or ()))
 
+    def follow_with(self, **arguments: Any) -> None:
+        """Set the constructor's arguments for Lookahead or SWA."""
+        if self.built:
+            raise ValueError("Turn on Lookahead or SWA before the optimizer is built.")
+        vars(self)["_followers"] = followers = self._followers.changed(**arguments)
+        if followers.average_period and self.use_ema:
+            raise ValueError("SWA and `use_ema=True` would each choose the final weights. Use one.")
+
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
             return
@@ -175,8 +197,9 @@ class Optimizer(ModelRule, KerasOptimizer):
             super().build(weights)
         keras_hooks.check_after_build(self, weights, self.plateaus)
         decays, averages = self._exclusions.build(weights), keras_hooks.moving_averages(self)
+        rules = [self._followers.around(self.rule_for(weight)) for weight in weights]
         # Packed weights would have to share a rate.
-        blocks = form_blocks(self, weights, decays, backend, pack=not self._multipliers.are_on)
+        blocks = form_blocks(rules, weights, decays, backend, pack=not self._multipliers.are_on)
         self.state = State(self, weights, blocks, averages, self._factory, self._window() > 1)
         self._multipliers.build(weights)
         if Evaluation.is_needed(blocks) and not self.use_ema:
@@ -263,7 +286,8 @@ class Optimizer(ModelRule, KerasOptimizer):
 
     def _options(self) -> dict[str, Any]:
         """The arguments that are fixed in a compiled program."""
-        return {name: getattr(self, name) for name in (*self.options, *Options._fields)}
+        fixed = {name: getattr(self, name) for name in (*self.options, *Options._fields)}
+        return fixed | self._followers.get_config()
 
     def _plan(self) -> Plan:
         shared = Options(*(getattr(self, name) for name in Options._fields))
@@ -400,7 +424,8 @@ class Optimizer(ModelRule, KerasOptimizer):
         self.clock.notice_horizon()
 
     def _describe(self) -> dict[str, str]:
-        return {n: repr(getattr(self, n)) for n in self.options} | {"class": type(self).__name__}
+        fixed = {name: getattr(self, name) for name in self.options} | self._followers.get_config()
+        return {name: repr(x) for name, x in fixed.items()} | {"class": type(self).__name__}
 
     def _offer_to_checkpoints(self, part: str, entries: Callable[[], list[Entry]]) -> bool:
         # The slots are a part of their own, so that a restore can wait for `build` to make them.

@@ -113,7 +113,7 @@ def observes(rule: ModelRule) -> bool:
 
 
 def has_evaluation_weight(rule: Rule) -> bool:
-    return type(rule).evaluation_weight is not Rule.evaluation_weight
+    return getattr(rule.evaluation_weight, "__func__", None) is not Rule.evaluation_weight
 
 
 def rests(rule: Rule) -> bool:

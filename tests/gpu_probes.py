@@ -1,6 +1,7 @@
 """Shows from a CPU what would break or crawl on a GPU."""
 
 import contextlib
+import itertools
 import re
 import sys
 import traceback
@@ -152,12 +153,14 @@ def _watching(owner, name, notice):
 def host_reads(package=None):
     """Gives a list that gets a line for each read of a tensor's numbers in Python.
 
-    With a `package`, only reads that have one of its modules on the stack count.
+    With a `package`, only reads that have one of its modules on the stack, below `fit`, count.
     """
     reads = []
 
     def notice(*_):
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        stack = (frame for frame, _ in traceback.walk_stack(None))
+        inside_fit = itertools.takewhile(lambda frame: frame.f_code.co_name != "fit", stack)
+        modules = (frame.f_globals.get("__name__", "") for frame in inside_fit)
         if package is None or any(name.partition(".")[0] == package for name in modules):
             frames = traceback.extract_stack(sys._getframe(2), limit=6)
             reads.append(" < ".join(f"{frame.name}:{frame.lineno}" for frame in reversed(frames)))

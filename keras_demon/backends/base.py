@@ -183,6 +183,10 @@ class Backend:
         program = make_program(Replicas([Device()]))
         return lambda gradients, given: program([gradients], given)
 
+    def compile_pure(self, function: F) -> F:
+        """For a function of tensors that changes nothing, and whose gradient nobody needs."""
+        return function
+
     def call_untouched(self, function: Callable[[], T]) -> T:
         """Call `function` with no rewriting of its source and no recording of gradients."""
         return function()

@@ -11,6 +11,7 @@ from keras import ops
 from keras_demon.backends.base import (
     Backend,
     Device,
+    F,
     Program,
     Replicas,
     Runner,
@@ -63,6 +64,9 @@ def _first_device() -> Any:
 
 class JaxBackend(Backend):
     branches_on_host = False
+
+    def compile_pure(self, function: F) -> F:
+        return jax.jit(function)
 
     def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
         variables = target.weights + target.variables

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_demon.backends.base import (
     Backend,
+    F,
     Program,
     Replicas,
     Runner,
@@ -74,6 +75,9 @@ class TensorFlowBackend(Backend):
         self._strategy = _current_strategy()
         self._count = self._strategy.num_replicas_in_sync
         self._parts: dict[str, tensorflow_hooks.CheckpointPart] = {}
+
+    def compile_pure(self, function: F) -> F:
+        return tf.function(function, reduce_retracing=True)
 
     def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
         strategy, xla = self._strategy, _use_xla(target.jit_compile)

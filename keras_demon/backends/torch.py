@@ -202,6 +202,9 @@ class TorchBackend(Backend):
     def __init__(self) -> None:
         self._copies = HostCopies()
 
+    def compile_pure(self, function: F) -> F:
+        return torch.no_grad()(function)
+
     def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
         device = _TorchDevice(target, self._copies)
         program = make_program(Replicas([device]))

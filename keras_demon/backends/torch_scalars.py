@@ -20,6 +20,7 @@ _AS_OPERATORS = ("add", "sub", "mul", "pow", "neg", "abs", "eq", "ne", "lt", "le
 _AS_IN_NUMPY = (
     *("subtract", "multiply", "divide", "remainder", "minimum", "maximum", "floor", "ceil"),
     *("square", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "logical_and", "logical_or"),
+    *("less", "greater"),
 )
 _TWINS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in (*_AS_OPERATORS, "getitem", "__eq__")},

@@ -5,6 +5,7 @@ import copy
 import functools
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -200,11 +201,38 @@ def keep_model_usable() -> None:
                 model._jax_state = {f"{p}_variables": x for p, x in zip(parts, state, strict=True)}
 
 
+def _in_module(module: str, name: str) -> Any:
+    if module not in sys.modules:
+        raise _changed(module)
+    return _private(sys.modules[module], name)
+
+
 def in_stateless_scope() -> bool:
-    name = "keras.src.backend.common.stateless_scope"
-    if name not in sys.modules:
-        raise _changed(name)
-    return _private(sys.modules[name], "in_stateless_scope")()
+    return _in_module("keras.src.backend.common.stateless_scope", "in_stateless_scope")()
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """The model, and those inside it at any depth."""
+    return list(_private(model, "_flatten_layers")())
+
+
+def trainer_class() -> type:
+    """The backend's, from which a model inherits `fit`."""
+    return next(cls for cls in keras.Model.mro() if "fit" in vars(cls))
+
+
+def data_adapter(*data: Any, **options: Any) -> Any:
+    """Keras's reader of `x, y, sample_weight`, whatever their kind."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`shuffle=True` was passed")
+        return _in_module("keras.src.trainers.data_adapters", "get_data_adapter")(*data, **options)
+
+
+def look_through(adapter: Any) -> Iterator[Any]:
+    """An adapter's batches as arrays, without telling a `PyDataset` that an epoch has passed."""
+    if hasattr(adapter, "py_dataset"):
+        return map(_private(adapter, "_standardize_batch"), adapter.py_dataset)
+    return iter(adapter.get_numpy_iterator())
 
 
 def stored_value(variable: Variable) -> Any:

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_demon.backends.base import Device, Scalars, T, both, select
+from keras_demon.backends.base import Device, Scalars, T, select
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor, dtype_of, working_dtype
 from keras_demon.update.blocks import Block
+from keras_demon.update.followers import Followed
 from keras_demon.update.plan import GO, Plan
 from keras_demon.update.state import started
 
@@ -37,12 +38,15 @@ class BlockRule:
         h, weight = self._values(values), self._device.cast(weight, self._block.dtype)
         named = started(self._rule, dict(zip(self._block.slots, slots, strict=True)), weight)
         new = self._checked(weight, *self._rule.rule(self._decay(weight, h), gradient, named, h))
-        go = values.get(GO)
-        if self._rule.skips_idle_rows:
+        if (self._rule.inner if isinstance(self._rule, Followed) else self._rule).skips_idle_rows:
             across = tuple(range(1, len(gradient.shape)))
             busy = ops.not_equal(gradient, 0)
-            go = both(go, ops.any(busy, axis=across, keepdims=True) if across else busy)
-        return [select(go, *pair) for pair in zip(new, (weight, *slots), strict=True)]
+            busy = ops.any(busy, axis=across, keepdims=True) if across else busy
+            new = [select(busy, *x) for x in zip(new, (weight, *named.values()), strict=True)]
+        if isinstance(self._rule, Followed):
+            moved = dict(zip(named, new[1:], strict=True))
+            new = self._checked(weight, *self._rule.after(new[0], moved, h))
+        return [select(values.get(GO), *pair) for pair in zip(new, (weight, *slots), strict=True)]
 
     def _values(self, values: Scalars) -> Values:
         values = in_precision(values, self._block.dtype)

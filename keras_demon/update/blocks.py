@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from keras_demon.backends.base import Backend, Site
 from keras_demon.hooks import keras_hooks
-from keras_demon.rule import ModelRule, Rule
+from keras_demon.rule import Rule
 from keras_demon.tensors import Shape, Variable, dtype_of, working_dtype
 
 # A small tensor costs per operation and a large one per byte, so only small ones are packed.
@@ -71,11 +71,11 @@ class Block:
 
 
 def form_blocks(
-    rule: ModelRule, weights: list[Variable], decays: list[bool], backend: Backend, pack: bool
+    rules: list[Rule], weights: list[Variable], decays: list[bool], backend: Backend, pack: bool
 ) -> list[Block]:
     singles, small = [], defaultdict(list)
     for index, weight in enumerate(weights):
-        kind = Kind(rule.rule_for(weight), dtype_of(weight), decays[index], backend.site_of(weight))
+        kind = Kind(rules[index], dtype_of(weight), decays[index], backend.site_of(weight))
         overwritten = getattr(weight, "overwrite_with_gradient", False)
         block = Block([index], [tuple(weight.shape)], kind, overwritten)
         packable = pack and kind.is_elementwise and not (overwritten or keras_hooks.layout(weight))

@@ -61,7 +61,9 @@ class Evaluation:
                 h = Values(**in_precision(values, block.dtype))
                 # On JAX, two variables that shared a buffer would free it twice in `fit`.
                 new = ops.copy(block.kind.rule.evaluation_weight(w, slots, h))
-                weight.assign(ops.cast(new, dtype_of(weight)))
+                new = ops.cast(new, dtype_of(weight))
+                constraint = getattr(weight, "constraint", None)
+                weight.assign(new if constraint is None else constraint(new))
             checksums.append(_checksum(weight))
         self.checksums.assign(checksums)
         self.swapped_at.assign(int(self._hyperparameters.clock.calls.numpy()))

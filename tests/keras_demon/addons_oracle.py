@@ -22,6 +22,24 @@ for kind, arguments in [
         path.append(weight.numpy())
     outputs[kind + "".join(arguments)] = path
 
+legacy = tf.keras.optimizers.legacy
+for name, optimizer in {
+    "RAdam": tfa.optimizers.RectifiedAdam(0.01, beta_2=0.99, weight_decay=0.1, amsgrad=True),
+    "warm-up": tfa.optimizers.RectifiedAdam(0.01, beta_2=0.99, total_steps=100, min_lr=1e-3),
+    "LazyAdam": tfa.optimizers.LazyAdam(0.01),
+    "Lookahead": tfa.optimizers.Lookahead(legacy.Adam(0.01), 4, 0.3),
+    "SWA": tfa.optimizers.SWA(legacy.SGD(0.01, 0.9), 25, 7),
+}.items():
+    weight, path = tf.Variable(inputs["start"]), []
+    for step, gradient in enumerate(map(tf.constant, inputs["gradients"])):
+        if name == "LazyAdam":
+            gradient = tf.IndexedSlices(gradient[:3], tf.constant([step % 5, 0, 0]), [5])
+        optimizer.apply_gradients([(gradient, weight)])
+        path.append(weight.numpy())
+    if name == "SWA":
+        optimizer.assign_average_vars([weight])
+    outputs[name] = [*path, weight.numpy()]
+
 # Keras 2 put a layer's name into those of its weights.
 weights = [tf.Variable(1.0, name=name) for name in ("norm/gamma", "dense/kernel", "dense/bias")]
 optimizer = tfa.optimizers.AdamW(0.25, exclude_from_weight_decay=["norm", "bias:0"])

@@ -35,6 +35,34 @@ def adam(
     return -rate * s["m"] / (np.sqrt(s["top"]) + epsilon) ** power
 
 
+def radam(s, g, t, progress, learning_rate, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    s["m"] += (1 - beta_1) * (g - s["m"])
+    s["s"] += (1 - beta_2) * (g**2 - s["s"])
+    longest = 2 / (1 - beta_2) - 1
+    r, step = longest - 2 * t * beta_2**t / (1 - beta_2**t), s["m"] / (1 - beta_1**t)
+    if r >= 5:
+        step = step * np.sqrt((r - 4) * (r - 2) * longest / ((longest - 4) * (longest - 2) * r))
+        step = step / (np.sqrt(s["s"] / (1 - beta_2**t)) + epsilon)
+    return -learning_rate * step
+
+
+def schedule_free(
+    s, g, t, progress, learning_rate, beta_1=0.9, beta_2=0.999, epsilon=1e-8, warmup_steps=0, *,
+    y, shrinkage, rates,
+):  # fmt: skip
+    """y may have been constrained or overwritten since, and x and z then move with it."""
+    x = y + s["x less y"]
+    z = (y - beta_1 * x) / (1 - beta_1)
+    ramps = np.minimum(np.arange(1, t + 1) / max(warmup_steps, 1), 1)
+    shares = np.maximum.accumulate(ramps * rates) ** 2
+    s["s"] += (1 - beta_2) * (g**2 - s["s"])
+    step = learning_rate * g / (np.sqrt(s["s"] / (1 - beta_2**t)) + epsilon) + shrinkage * y
+    z = z - ramps[-1] * step
+    x = x + shares[-1] / shares.sum() * (z - x)
+    s["x less y"] = (1 - beta_1) * (x - z)
+    return beta_1 * x + (1 - beta_1) * z - y
+
+
 def padam(s, g, t, progress, learning_rate, beta_1=0.9, partial=0.125, epsilon=1e-8):
     return adam(s, g, t, progress, learning_rate, beta_1, 0.999, epsilon, True, 2 * partial)
 
@@ -123,10 +151,13 @@ RULES = {
     "amsgrad": (adam, {"amsgrad": True}),
     "demon-adam": (demon_adam, {}),
     "demon-sgd": (demon_sgd, {}),
+    "lazy-adam": (adam, {}),
     "padam": (padam, {}),
     "qhadam": (qhadam, {}),
     "qhm": (qhm, {}),
+    "radam": (radam, {}),
     "rmsprop": (rmsprop, {}),
+    "schedule-free-adamw": (schedule_free, {}),
     "sgd": (sgd, {}),
     "sgdm": (sgd, {"momentum": 0.9}),
     "sgdw": (sgd, {"weight_decay": 0.004}),
@@ -169,6 +200,7 @@ def trajectory(
     weights = [np.array(weight, "float64") for weight in weights]
     slots = [defaultdict(float) for _ in weights]
     window, pending, averages = options["gradient_accumulation_steps"], defaultdict(float), None
+    rates = []
     for call, batch in enumerate(batches):
         given = [i for i, g in enumerate(batch) if g is not None]
         for i in given:
@@ -184,12 +216,21 @@ def trajectory(
         now = tuner.tune(gradients, t) if tuner else now
         decay = options["weight_decay"]
         decay = decay(first) if callable(decay) else decay
+        rates.append(now["learning_rate"])
         for i, g in gradients.items():
             own = now | {"learning_rate": now["learning_rate"] * (multipliers or {}).get(i, 1)}
-            if i not in undecayed:
-                rate = own["learning_rate"] if options["scale_weight_decay"] else 1
-                weights[i] = weights[i] * (1 - decay * rate)
+            before = {"w": weights[i], **{key: np.copy(x) for key, x in slots[i].items()}}
+            rate = own["learning_rate"] if options["scale_weight_decay"] else 1
+            shrinkage = decay * rate * (i not in undecayed)
+            if rule is schedule_free:
+                own |= {"y": weights[i], "shrinkage": shrinkage, "rates": rates}
+            else:
+                weights[i] = weights[i] * (1 - shrinkage)
             weights[i] = weights[i] + rule(slots[i], g, t, first / options["total_steps"], **own)
+            if name == "lazy-adam":
+                busy = np.any(g != 0, axis=tuple(range(1, g.ndim)), keepdims=True)
+                weights[i] = np.where(busy, weights[i], before["w"])
+                slots[i] |= {k: np.where(busy, x, before.get(k, 0)) for k, x in slots[i].items()}
         if options["use_ema"]:
             keep = options["ema_momentum"] if t > 1 else 0
             pairs = zip(averages or weights, weights, strict=True)

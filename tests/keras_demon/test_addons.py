@@ -62,3 +62,30 @@ def test_exclusions_from_weight_decay(addons):
         weight_decay=0.25, scale_weight_decay=False, exclude_from_weight_decay=["norm", "bias:0"]
     )
     assert_close(run(optimizer, weights, [[np.float32(0)] * 3]), addons["excluded"])
+
+
+class OneStepAhead(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return schedules.warmup(0.01, 0.1, then=schedules.Linear(0.01, 1e-3))(step + 1, 100)
+
+
+TWINS = {
+    "RAdam": lambda: keras_demon.RAdam(0.01, beta_2=0.99, weight_decay=0.1, amsgrad=True),
+    "warm-up": lambda: keras_demon.RAdam(OneStepAhead(), beta_2=0.99),
+    "LazyAdam": lambda: keras_demon.LazyAdam(0.01),
+    "Lookahead": lambda: keras_demon.Lookahead(keras_demon.Adam(0.01), 4, 0.3),
+    "SWA": lambda: keras_demon.SWA(keras_demon.SGD(0.01, 0.9), 25, 7),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_rules_and_wrappers(addons, name):
+    weights, optimizer, batches = variables(START), TWINS[name](), BATCHES
+    if name == "LazyAdam":
+        batches = [
+            [np.bincount([step % 5, 0, 0], g[:3], 5).astype("float32")]
+            for step, (g,) in enumerate(BATCHES)
+        ]
+    path = list(run(optimizer, weights, batches))
+    optimizer.finalize_variable_values(weights)
+    assert_close([*path, weights[0].numpy()], addons[name], 1e-4)

@@ -1,4 +1,3 @@
-import inspect
 import itertools
 
 import pytest
@@ -7,7 +6,7 @@ import keras_demon
 import model_zoo
 from tuning import grids, results, settings
 from tuning.errors import UsageError
-from tuning.settings import optimizers, paper
+from tuning.settings import arguments, optimizers, paper
 
 NAMED = grids.named()
 
@@ -196,19 +195,8 @@ def test_defaults_are_the_papers_at_the_nearest_budget(problem, optimizer, epoch
 
 
 def test_the_names_known_without_keras_are_the_librarys():
-    assert sorted(settings.OPTIMIZERS) == keras_demon.names()
+    assert settings.ARGUMENTS.read_text() == arguments.text(), arguments.__doc__
     assert settings.SCHEDULES.keys() - {"plateau"} == set(keras_demon.schedules.names())
-    for name, keys in settings.OPTIMIZERS.items():
-        kind = type(keras_demon.get(name))
-        own = kind.argument_names() - {
-            "args",
-            *inspect.signature(keras_demon.Optimizer).parameters,
-        }
-        assert set(map(settings.spell, own)) - {"amsgrad"} == set(keys) - {
-            "momentum_schedule",
-            "preset",
-            "amsgrad",
-        }
     for name in model_zoo.names():
         assert paper.best(name, "adam", 1)
 

@@ -14,8 +14,9 @@ import keras
 import numpy as np
 
 from keras_demon import saving
+from keras_demon.hooks import keras_hooks
 from tuning import storage
-from tuning.loop import descriptions, keras_internals, programs, randomness
+from tuning.loop import descriptions, programs, randomness
 from tuning.loop.devices import environment
 from tuning.loop.digests import digest_values
 from tuning.loop.epochs import Loop
@@ -84,7 +85,7 @@ def _is_generator(feed: Stream) -> bool:
 
 
 def _batches(feed: Stream, limit: int | None) -> Iterator[Any]:
-    return itertools.islice(keras_internals.look_through(feed.adapter), limit)
+    return itertools.islice(keras_hooks.look_through(feed.adapter), limit)
 
 
 def _starts_with(feed: Stream, sample: Any) -> bool:

@@ -19,6 +19,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_demon.hooks import keras_hooks
 from tuning import results
 from tuning.engine import snapshots
 from tuning.engine.snapshots import Arrays, to_array, with_prefix
@@ -94,13 +95,13 @@ def _restore_by_position(model: keras.Model, arrays: Arrays, path: Path) -> None
     if not _is_built(model):
         _build(model, results.read_document(path.with_suffix(".json"))["build"], None)
     model.set_weights([arrays[f"arr_{place}"] for place in range(len(arrays))])
-    for layer in keras_internals.layers_of(model):
+    for layer in keras_hooks.all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
 
 def _is_built(model: keras.Model) -> bool:
-    return all(layer.built for layer in keras_internals.layers_of(model))
+    return all(layer.built for layer in keras_hooks.all_layers(model))
 
 
 def _build(model: keras.Model, config: Any, inputs: Any) -> None:
@@ -124,7 +125,7 @@ def _shapes(config: Any) -> Any:
 def _named_layers(model: keras.Model) -> Iterator[tuple[str, keras.Layer]]:
     """By class and place: automatic names such as dense_1 differ between processes."""
     counts: collections.Counter[str] = collections.Counter()
-    for layer in keras_internals.layers_of(model):
+    for layer in keras_hooks.all_layers(model):
         counts[type(layer).__name__] += 1
         yield f"{type(layer).__name__}-{counts[type(layer).__name__]}", layer
 

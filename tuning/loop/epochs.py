@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import keras
 
+from keras_demon import batch_norm
 from tuning.loop import feeds, keras_internals
 from tuning.loop.feeds import Feed, Logs
 from tuning.loop.programs import Programs, Trace
@@ -70,9 +71,15 @@ class Loop:
         self._steps.clear()
 
     def fit(
+        self, epochs: int, callbacks: Sequence[keras.callbacks.Callback] = (), **options: Any
+    ) -> None:
+        with batch_norm.training_on(self.model, *self.train.inputs()):
+            self._fit(epochs, callbacks, **options)
+
+    def _fit(
         self,
         epochs: int,
-        callbacks: Sequence[keras.callbacks.Callback] = (),
+        callbacks: Sequence[keras.callbacks.Callback],
         *,
         seed: int = 0,
         initial_epoch: int = 0,

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import keras
 import numpy as np
 
+from keras_demon.hooks import keras_hooks
 from tuning.errors import UsageError
 from tuning.loop import keras_internals
 
@@ -34,6 +35,10 @@ class Arrays:
         self.size = len(keras.tree.flatten(data)[0])
         self.steps: int | None = math.ceil(self.size / batch_size)
         self._order, self._serial = np.arange(0), 0
+
+    def inputs(self) -> tuple[Any, int | None]:
+        """`x` and `batch_size`, as for `fit`."""
+        return self.data[0] if isinstance(self.data, tuple) else self.data, self.batch_size
 
     def sample(self) -> Any:
         return keras.tree.map_structure(lambda array: array[: self.batch_size], self.data)
@@ -73,8 +78,9 @@ class Stream:
     set, and None for arrays.
     """
 
-    def __init__(self, source: Any, adapter: Any, steps_per_epoch: int | None) -> None:
-        self.source, self.adapter, self.steps_per_epoch = source, adapter, steps_per_epoch
+    def __init__(self, x: Any, adapter: Any, steps_per_epoch: int | None) -> None:
+        self._x, self.adapter, self.steps_per_epoch = x, adapter, steps_per_epoch
+        self.source = None if keras_internals.are_arrays((x, None, None)) else x
         self._length = adapter.num_batches
         self.steps: int | None = steps_per_epoch or self._length
         self._iterator: Any = None
@@ -84,8 +90,11 @@ class Stream:
     def dataset(self) -> Any:
         return self.adapter.get_tf_dataset()
 
+    def inputs(self) -> tuple[Any, int | None]:
+        return self._x, self.adapter.batch_size
+
     def sample(self) -> Any:
-        for batch in keras_internals.look_through(self.adapter):
+        for batch in keras_hooks.look_through(self.adapter):
             return batch
         raise UsageError("The data set is empty.")
 
@@ -139,17 +148,17 @@ def open_feed(
     """The feed for `fit`'s `x, y, sample_weight`."""
     options = {"steps_per_epoch": steps, "shuffle": shuffle, "class_weight": class_weight}
     if not keras_internals.are_arrays(data):
-        return Stream(data[0], keras_internals.data_adapter(*data, **options), steps)
+        return Stream(data[0], keras_hooks.data_adapter(*data, **options), steps)
     leaves = [array for array in keras.tree.flatten(data) if array is not None]
     size = count_examples(data)
-    adapter = keras_internals.data_adapter(*data, batch_size=batch_size, **options)
+    adapter = keras_hooks.data_adapter(*data, batch_size=batch_size, **options)
     if shuffle != "batch" and steps in (None, adapter.num_batches) and _suit_a_device(leaves):
         # As one batch, Keras converts data frames and floats, and turns classes into weights.
-        whole = keras_internals.data_adapter(*data, batch_size=size, class_weight=class_weight)
+        whole = keras_hooks.data_adapter(*data, batch_size=size, class_weight=class_weight)
         arrays = next(whole.get_numpy_iterator())
         if all(np.asarray(each).dtype.kind in "biuf" for each in keras.tree.flatten(arrays)):
             return Arrays(keras.tree.lists_to_tuples(arrays), adapter.batch_size, bool(shuffle))
-    return Stream(None, adapter, steps)
+    return Stream(data[0], adapter, steps)
 
 
 def count_examples(arrays: Any) -> int:

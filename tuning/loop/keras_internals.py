@@ -3,14 +3,11 @@
 import functools
 import inspect
 import sys
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
-from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.utils import naming, rng_utils
 
@@ -28,11 +25,6 @@ def symbolic(batch: Any) -> Any:
 def build_for(model: keras.Model, batch: Any) -> None:
     """Create the variables of the layers, the metrics and the optimizer, as `fit` would."""
     model._symbolic_build(data_batch=symbolic(batch))
-
-
-def layers_of(model: keras.Model) -> list[keras.Layer]:
-    """The model, and its layers at every depth."""
-    return list(model._flatten_layers())
 
 
 def _overrides(model: keras.Model, names: tuple[str, ...]) -> bool:
@@ -96,20 +88,6 @@ def take_rows(data: Any, rows: Any) -> Any:
     """The same rows of any arrays that `fit` takes, data frames included."""
     sliceable = array_slicing.convert_to_sliceable(data)
     return keras.tree.map_structure(lambda array: array[rows], sliceable, none_is_leaf=False)
-
-
-def data_adapter(*data: Any, **options: Any) -> Any:
-    """Keras's reader of `x, y, sample_weight`, whatever their kind."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`shuffle=True` was passed")
-        return data_adapters.get_data_adapter(*data, **options)
-
-
-def look_through(adapter: Any) -> Iterator[Any]:
-    """An adapter's batches as arrays, without telling a `PyDataset` that an epoch has passed."""
-    if hasattr(adapter, "py_dataset"):
-        return map(adapter._standardize_batch, adapter.py_dataset)
-    return iter(adapter.get_numpy_iterator())
 
 
 def stock_fit(model: keras.Model, **arguments: Any) -> Any:

@@ -1,45 +1,55 @@
 """Demon's search space."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras_tuner
 
 import keras_demon
-from tuning.errors import unknown
+from keras_demon.optimizers.demon import DemonOptimizer
+from tuning.engine import rates
+from tuning.errors import UsageError, unknown
+from tuning.oracles.climb import Ladder
 
-# Five rungs of the papers' ladder, around the rates that they most often found best.
-_RATES = {
-    "demon-adam": (1e-5, 3e-5, 1e-4, 3e-4, 1e-3),
-    "demon-sgd": (1e-3, 3e-3, 1e-2, 3e-2, 1e-1),
-}
+Values: TypeAlias = float | Sequence[float]
 
 
 def demon_space(
     hp: keras_tuner.HyperParameters,
     optimizer: str = "demon-adam",
     *,
-    learning_rate: float | Sequence[float] | None = None,
-    momentum: float | Sequence[float] = (0.9, 0.95, 0.97),
-    delay: float | Sequence[float] = 0.0,
+    learning_rate: Values | None = None,
+    momentum: Values | None = None,
+    delay: Values = 0.0,
     **arguments: Any,
 ) -> keras_demon.Optimizer:
-    """A Demon optimizer for use inside `build(hp)`. `tuning.Tuner` sets its horizon.
+    """One of our optimizers, for use inside `build(hp)`. `tuning.Tuner` sets its horizon.
 
     Args:
-        optimizer: "demon-adam" or "demon-sgd".
-        learning_rate: The values to try. By default five, in steps of about 3.
-        momentum: The starting momenta to try (`beta_1` for Adam).
-        delay: The shares of the run to wait before the decay; the paper tries 0, 0.5 and 0.75.
+        optimizer: Its name, as for `keras_demon.get`.
+        learning_rate: The values to try. By default five around its own, in steps of about 3.
+        momentum: The starting momenta to try (`beta_1` for Adam). Demon's are 0.9, 0.95 and 0.97.
+        delay: The shares of the run to wait before Demon's decay; the paper tries 0, 0.5 and 0.75.
         **arguments: For the optimizer, such as `weight_decay`.
     """
-    if optimizer not in _RATES:
-        raise unknown("Demon optimizer", optimizer, _RATES)
+    if optimizer not in keras_demon.names():
+        raise unknown("optimizer", optimizer, keras_demon.names())
 
-    def choose(name: str, values: float | Sequence[float]) -> float:
+    def choose(name: str, values: Values) -> float:
         listed = [values] if isinstance(values, int | float) else values
         return float(hp.Choice(name, [float(value) for value in listed]))
 
-    rate = choose("learning_rate", _RATES[optimizer] if learning_rate is None else learning_rate)
-    demon = keras_demon.DemonAdam if optimizer == "demon-adam" else keras_demon.DemonSGD
-    return demon(rate, choose("momentum", momentum), delay=choose("delay", delay), **arguments)
+    kind = keras_demon.registry.class_of(optimizer)
+    is_demon = issubclass(kind, DemonOptimizer)
+    if learning_rate is None:
+        ladder = Ladder([rates.peak(keras_demon.get(optimizer))])
+        learning_rate = [ladder.rate(rung) for rung in range(-2, 3)]
+    arguments["learning_rate"] = choose("learning_rate", learning_rate)
+    if momentum is not None or is_demon:
+        given = (0.9, 0.95, 0.97) if momentum is None else momentum
+        arguments[kind.momentum_name or "momentum"] = choose("momentum", given)
+    if is_demon:
+        arguments["delay"] = choose("delay", delay)
+    elif delay:
+        raise UsageError(f"{optimizer} has no decay of the momentum to delay.")
+    return keras_demon.get(optimizer, **arguments)

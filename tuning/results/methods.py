@@ -29,6 +29,9 @@ _TITLES = {
     "yellowfin": "YellowFin",
     "adagrad": "AdaGrad",
     "rmsprop": "RMSProp",
+    "radam": "RAdam",
+    "lazy-adam": "Lazy Adam",
+    "schedule-free-adamw": "Schedule-Free AdamW",
 }
 
 

@@ -1,12 +1,14 @@
 """A run's settings: the keys of `--set` and of grid files, their checks and their defaults.
 
-Checking imports no Keras, so that a mistake is answered at once. Tests hold the names below to
-those of `keras_demon`.
+Checking imports no Keras, so that a mistake is answered at once. Tests hold the names of schedules
+to those of `keras_demon`.
 """
 
+import json
 import math
 import tomllib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from tuning.errors import UsageError, unknown
@@ -16,30 +18,14 @@ Settings = dict[str, Any]
 
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 _COMMON = ("problem", "optimizer", "epochs", "batch_size", "learning_rate", "schedule")
-_MOMENTUM = ("momentum", "momentum_schedule")
-_DEMON = ("momentum", "delay", "final_momentum")
-_ADAM = ("beta_2", "epsilon", "amsgrad")
-_ACCUMULATOR = ("initial_accumulator_value", "epsilon", "epsilon_inside_root", "preset")
+_FOLLOWERS = ("sync_period", "slow_step_size", "start_averaging", "average_period")
+_SHARED = ("weight_decay", "l2", *CLIPPING, *_FOLLOWERS)
 
-# Each optimizer's own keys. `momentum` stands for `beta_1` where that is its name.
-OPTIMIZERS = {
-    "demon-sgd": (*_DEMON, "nesterov"),
-    "demon-adam": (*_DEMON, *_ADAM, "bias_correction"),
-    "sgd": (*_MOMENTUM, "nesterov"),
-    "sgdm": (*_MOMENTUM, "nesterov"),
-    "sgdw": (*_MOMENTUM, "nesterov"),
-    "adam": (*_MOMENTUM, *_ADAM),
-    "amsgrad": (*_MOMENTUM, "beta_2", "epsilon"),
-    "adamw": (*_MOMENTUM, *_ADAM),
-    "qhm": (*_MOMENTUM, "nu"),
-    "qhadam": (*_MOMENTUM, "beta_2", "nu_1", "nu_2", "epsilon"),
-    "aggmo": ("betas",),
-    "padam": (*_MOMENTUM, "beta_2", "partial", "epsilon"),
-    "yellowfin": ("momentum", "beta", "window"),
-    "adagrad": _ACCUMULATOR,
-    "rmsprop": (*_MOMENTUM, "rho", "centered", *_ACCUMULATOR),
-}
-_ALIASES = {"beta_1": "momentum", "final_beta_1": "final_momentum"}
+ARGUMENTS = Path(__file__).with_name("arguments.json")
+# Each optimizer's own keys, with their defaults.
+OPTIMIZERS: dict[str, dict[str, Any]] = json.loads(ARGUMENTS.read_text(encoding="utf-8"))
+_DEFAULTS = {key: value for own in OPTIMIZERS.values() for key, value in own.items()}
+ALIASES = {"beta_1": "momentum", "final_beta_1": "final_momentum"}
 
 # Each schedule's options. `plateau` is a callback, and `every_epochs` is `every` in epochs.
 SCHEDULES: dict[str, tuple[str, ...]] = {
@@ -71,7 +57,16 @@ def _is_count(value: Any) -> bool:
 
 
 _is_fraction = _number(lambda value: 0 <= value < 1)
-_COUNTS = ("epochs", "batch_size", "patience", "every_epochs", "stairs", "window")
+_COUNTS: tuple[str, ...] = (
+    "epochs",
+    "batch_size",
+    "patience",
+    "every_epochs",
+    "stairs",
+    "sync_period",
+)
+_COUNTS += ("average_period", *(key for key, x in _DEFAULTS.items() if type(x) is int and x))
+_FLAGS = ("l2", *(key for key, x in _DEFAULTS.items() if type(x) is bool))
 _RANGES: list[tuple[tuple[str, ...], str, Callable[[Any], bool]]] = [
     (("stairs",), 'a whole number or "epochs"', lambda v: v == "epochs" or _is_count(v)),
     (_COUNTS, "a whole number, at least 1", _is_count),
@@ -88,23 +83,18 @@ _RANGES: list[tuple[tuple[str, ...], str, Callable[[Any], bool]]] = [
         "a list of numbers from 0 up to, not including, 1",
         lambda v: isinstance(v, list) and len(v) > 0 and all(map(_is_fraction, v)),
     ),
-    (
-        ("nesterov", "amsgrad", "bias_correction", "centered", "epsilon_inside_root", "l2"),
-        "true or false",
-        lambda v: isinstance(v, bool),
-    ),
+    (_FLAGS, "true or false", lambda v: isinstance(v, bool)),
+    (("start_averaging",), "a whole number", lambda v: type(v) is int and v >= 0),
     (("problem", "optimizer", "preset"), "a name", lambda v: isinstance(v, str)),
 ]
 _ANY_OTHER = "a number, at least 0", _number(lambda value: value >= 0)
-KEYS = tuple(
-    dict.fromkeys([*_COMMON, "weight_decay", "l2", *CLIPPING, *sum(OPTIMIZERS.values(), ())])
-)
+KEYS = tuple(dict.fromkeys([*_COMMON, *_SHARED, *_DEFAULTS]))
 
 
 def spell(key: str, known: Iterable[str] = KEYS, kind: str = "key") -> str:
     """A key in its one spelling."""
     spelt = key.strip().lower().replace("-", "_")
-    spelt = _ALIASES.get(spelt, spelt)
+    spelt = ALIASES.get(spelt, spelt)
     if spelt not in known:
         raise unknown(kind, key, known)
     return spelt
@@ -123,7 +113,9 @@ def check(key: str, value: Any) -> Any:
         return _name("preset", value, ("torch", "tensorflow", "dynet"))
     if key in LISTS:
         return [float(each) for each in value]
-    return float(value) if type(value) is int and key not in _COUNTS else value
+    return (
+        float(value) if type(value) is int and key not in (*_COUNTS, "start_averaging") else value
+    )
 
 
 def _name(kind: str, value: Any, known: Iterable[str]) -> str:
@@ -164,7 +156,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def resolve(given: Settings) -> tuple[Settings, dict[str, str]]:
     """Complete checked settings from the paper and the problem. Also says where each came from."""
     problem, optimizer = problems.get(given["problem"]), given["optimizer"]
-    allowed = (*_COMMON, *OPTIMIZERS[optimizer], "weight_decay", "l2", *CLIPPING)
+    allowed = (*_COMMON, *OPTIMIZERS[optimizer], *_SHARED)
     for key in given:
         if key not in allowed:
             raise UsageError(f"{optimizer} has no {key}. Its keys are: {', '.join(allowed[2:])}.")

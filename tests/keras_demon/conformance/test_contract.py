@@ -148,6 +148,7 @@ def test_replicas_have_the_weights_of_one_device(cls):
 
 def outputs(optimizer, w, g, slots):
     h = Values(**optimizer.hyperparameters.now())
+    h.shrinkage, h.kept = 0.1, 0.7  # From the machinery, and from Schedule-Free's statistics.
     optimizer.prepare(h)
     named = dict(zip(optimizer.slots(), tensors(slots), strict=True))
     w, new = optimizer.rule(*tensors([w, g]), named, h)

@@ -164,6 +164,8 @@ def test_torch_launches_no_more_operations_than_stock_adam(name):
     ours = operations(keras_demon.get(name, total_steps=9))
     # YellowFin measures each gradient, and Padam picks one of two powers for each weight.
     allowance = {"yellowfin": 220, "padam": 15}.get(name, 0)
+    # The one works out its average's weight on the device, and the other each weight's idle rows.
+    allowance += {"schedule-free-adamw": 60, "lazy-adam": 900}.get(name, 0)
     assert len(ours) <= len(operations(keras.optimizers.Adam())) + allowance, ours
 
 
@@ -172,7 +174,8 @@ def on_device(index, values):
     if BACKEND == "jax":
         import jax
 
-        return [keras.Variable(jax.device_put(x, jax.devices()[index])) for x in values]
+        device = [jax.devices()[0], *jax.devices("cpu")[1:]][index]
+        return [keras.Variable(jax.device_put(x, device)) for x in values]
     with keras.device({"torch": "meta" if index else "cpu"}.get(BACKEND, f"cpu:{index}")):
         return variables(values)
 
@@ -183,7 +186,7 @@ def on_device(index, values):
 def test_weights_on_other_devices_than_the_optimizer(name, places, monkeypatch):
     options = {"global_clipnorm": 30, "gradient_accumulation_steps": 2, "use_ema": True}
     arguments = ARGUMENTS | (options if places == (1, 2) else {})
-    if BACKEND == "torch" and (name == "yellowfin" or places == (1, 2)):
+    if BACKEND == "torch" and (name in ("yellowfin", "schedule-free-adamw") or places == (1, 2)):
         # These need numbers from the other device, so the CPU stands in under a second name.
         places = (0, 0)
         site_of = lambda _, v: "cpu:0" if v.name == "w0" and v.trainable else "cpu"  # noqa: E731

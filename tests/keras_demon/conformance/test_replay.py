@@ -72,7 +72,8 @@ def test_every_rule_is_replayed_and_leaves_the_gradients_alone(name, monkeypatch
     optimizer, weights = keras_demon.get(name, total_steps=9), variables(arrays(0, shapes))
     gradients = [ops.convert_to_tensor(x) for x in arrays(1, shapes)]
     optimizer.apply(gradients, weights)
-    monkeypatch.setattr(optimizer, "rule", None)
+    if not optimizer.skips_idle_rows:
+        monkeypatch.setattr(optimizer, "rule", None)
     monkeypatch.setattr(optimizer.hyperparameters, "evaluate", None)
     optimizer.apply(gradients, weights)
     assert_close(map(ops.convert_to_numpy, gradients), arrays(1, shapes), 0)

@@ -1,8 +1,6 @@
 """The `keras-demon` command. Each command imports what it needs, so that start-up is quick."""
 
 import json
-import logging
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 import model_zoo
+from tuning.cli.quiet import quieten
 from tuning.errors import UsageError
 
 app = typer.Typer(
@@ -230,8 +229,7 @@ def _list(rows: list[dict[str, Any]], as_json: bool, columns: tuple[str, ...]) -
 
 
 def main() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    quieten()
     try:
         app(prog_name="keras-demon")
     except (UsageError, model_zoo.DataError, OSError) as error:

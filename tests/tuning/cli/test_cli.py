@@ -60,3 +60,33 @@ def test_help_listings_and_mistakes_import_no_keras(spawn):
         sys.exit(str(sorted({"keras", "tensorflow", "keras_tuner"} & sys.modules.keys())))
     """
     assert spawn("-c", script).communicate(timeout=60)[0].count("[]\n") == 1
+
+
+def test_a_run_prints_its_own_lines_alone(spawn, toy, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    arguments = "train", toy.compiled, "--optimizer", "demon-adam", "--out", tmp_path
+    first, *lines = spawn("-m", "tuning", *arguments).communicate(timeout=300)[0].splitlines()
+    assert first == "Loading TensorFlow."
+    assert lines[0].split() == ["setting", "value", "from"]
+    assert [x.split()[0] for x in lines[-7:]] == [
+        "Training",
+        *["epoch"] * 4,
+        "Completed:",
+        "Result:",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("level", "ending", "is_shown"),
+    [(None, "pass", False), (None, "raise ImportError", True), ("0", "pass", True)],
+)
+def test_tensorflows_messages_show_if_it_fails_or_they_are_asked_for(
+    spawn, tmp_path, monkeypatch, level, ending, is_shown
+):
+    (tmp_path / "tensorflow.py").write_text(f"import os\nos.write(2, b'NOISE')\n{ending}")
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    script = "from tuning.cli import quieten; quieten(); import tensorflow; raise OSError"
+    variables = {"TF_CPP_MIN_LOG_LEVEL": level} if level else {}
+    output = spawn("-c", script, PYTHONPATH=tmp_path, **variables).communicate(timeout=60)[0]
+    assert ("NOISE" in output) == is_shown
+    assert "Traceback" in output  # What comes afterwards is not hidden.

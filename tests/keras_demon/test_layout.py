@@ -36,10 +36,16 @@ def imports_in(package):
     return {name: imported(path) for name, path in paths.items()}
 
 
-@pytest.mark.parametrize("package", ["keras_demon", "model_zoo/data"])
+@pytest.mark.parametrize("package", ["keras_demon", "model_zoo", "tuning"])
 def test_there_is_no_circle(package):
     graph = imports_in(package)
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+@pytest.mark.parametrize("package", ["keras_demon", "model_zoo"])
+def test_tuning_is_imported_by_neither_package_beneath_it(package):
+    for path in (ROOT / package).rglob("*.py"):
+        assert not re.search(r"^ *(from|import) tuning\b", path.read_text(), re.MULTILINE), path
 
 
 def test_the_contract_imports_no_machinery_and_the_machinery_no_optimizer():

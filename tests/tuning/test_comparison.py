@@ -40,7 +40,8 @@ def test_the_verdict_the_model_the_optimizer_and_the_code_agree_with_fit(tmp_pat
         for split, data in (("validation", HELD_OUT), ("test", test)):
             scores = [model.evaluate(*data, verbose=0)[0] for model in models]
             assert table.loc[method, split] == pytest.approx(np.mean(scores), rel=2e-2, abs=1e-6)
-        np.testing.assert_allclose(found.model(method)(X), models[0](X), atol=2e-3)
+        outputs = [keras.ops.convert_to_numpy(x(X)) for x in (found.model(method), models[0])]
+        np.testing.assert_allclose(*outputs, atol=2e-3)
     exec(found.code, pasted := {})
     assert rates.peak(pasted["optimizer"]) == pytest.approx(rates.peak(found.optimizer()))
     assert found.verdict in found.report.read_text()

@@ -7,10 +7,13 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 BACKEND = os.environ["KERAS_BACKEND"]
+# A GPU would multiply in TF32, whose rounding is far beyond the tests' tolerances.
+os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
 
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
     )

@@ -11,7 +11,7 @@ import sklearn.datasets
 import keras_demon
 from tests.keras_demon.support import ROOT, finish, start_cluster
 from tests.model_zoo import formats
-from tuning import grids
+from tuning import comparison, grids
 
 PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))]
 DISTRIBUTION = "docs/distribution.md"
@@ -102,6 +102,11 @@ def test_the_grid_file_has_the_size_that_the_page_gives(tmp_path):
     (grid,) = blocks("docs/tuning.md", "toml")
     (path := tmp_path / "grid.toml").write_text(grid, encoding="utf-8")
     assert len(grids.read(path).configurations()) == 12 + 18
+
+
+def test_the_page_names_the_default_methods_of_compare():
+    (sentence,) = re.findall(r"The default methods are (.*?)\.", text_of("docs/compare.md"), re.S)
+    assert tuple(re.findall("`(.*?)`", sentence)) == comparison.DEFAULTS
 
 
 def anchors(path):

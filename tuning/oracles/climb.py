@@ -117,10 +117,12 @@ def _bracket(score: Callable[[Sequence[int]], list[float]]) -> int:
         flat = len(finite) > 2 and np.ptp(finite) <= _FLAT * abs(finite).max()
         if best == high < _FURTHEST:
             high += 1
-        elif best - 2 < low and low > -_FURTHEST:
-            low -= 1
         elif flat and low > -_FURTHEST_IF_FLAT:
             low, high = low - 1, high + int(np.isfinite(scores[-1]))
+        elif flat:
+            return min((low + int(x) for x in np.flatnonzero(scores == scores.min())), key=abs)
+        elif best - 2 < low and low > -_FURTHEST:
+            low -= 1
         else:
             return best
 

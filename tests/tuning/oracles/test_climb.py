@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.tuning.oracles.test_oracles import drive, started
 from tuning.errors import UsageError
-from tuning.oracles.climb import SHARE, ClimbOracle, Ladder
+from tuning.oracles.climb import SHARE, ClimbOracle, Ladder, climb_rate
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras_tuner")
 RATES, MOMENTA = [0.003, 0.01, 0.03, 0.1, 0.3], [0.9, 0.95, 0.97]
@@ -73,3 +73,11 @@ def test_other_axes_and_those_that_a_choice_brings():
 def test_a_space_with_no_rate_is_refused():
     with pytest.raises(UsageError, match="hyperparameter for the learning rate"):
         climbed(lambda hp: hp.Int("units", 1, 3))
+
+
+@pytest.mark.parametrize(("only", "expected"), [(0.1, 0.1), (1e-5, 1e-5), (None, 1e-3)])
+def test_on_exact_ties_it_looks_both_ways_and_else_stays(only, expected):
+    def score(points):
+        return [0.1 if point["lr"] == only else 0.9 for point in points]
+
+    assert climb_rate(score, {}, "lr", Ladder([1e-3])) == {"lr": expected}

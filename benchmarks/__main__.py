@@ -13,7 +13,7 @@ from benchmarks.shapes import SHAPES
 from benchmarks.timing import Ratio, in_new_process, print_ratios
 
 BACKENDS = ("tensorflow", "jax", "torch")
-ON_EACH_BACKEND = ("update", "optimizers", "fit")
+ON_EACH_BACKEND = ("update", "optimizers", "matrix", "fit")
 ON_TENSORFLOW = ("distribute", "zoo")
 SECTIONS = (*ON_EACH_BACKEND, *ON_TENSORFLOW, "search", "startup", "scaling")
 

@@ -1,4 +1,4 @@
-"""Every optimizer on the LSTM's weights: beside Keras's own, and per byte beside DemonAdam."""
+"""Element-wise optimizers on the LSTM's weights: beside Keras's, and per byte beside DemonAdam."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +10,7 @@ import keras_demon
 from benchmarks.shapes import SHAPES
 from benchmarks.timing import Ratio, race
 from benchmarks.update import BACKEND, FIT_MODE, HORIZON, keras_step
+from keras_demon.optimizers.matrix import MatrixOptimizer
 
 STOCK: dict[str, Callable[[], Any]] = {
     "sgd": keras.optimizers.SGD,
@@ -26,6 +27,7 @@ STOCK: dict[str, Callable[[], Any]] = {
 def compare() -> Iterator[Ratio]:
     step = partial(keras_step, shapes=SHAPES["lstm"], mode=FIT_MODE)
     ours = {name: keras_demon.get(name, total_steps=HORIZON) for name in keras_demon.names()}
+    ours = {name: x for name, x in ours.items() if not isinstance(x, MatrixOptimizer)}
     ours["padam, partial=0.2"] = keras_demon.Padam(partial=0.2)
     contenders = {}
     for name, optimizer in ours.items():

@@ -9,7 +9,7 @@ import keras
 import keras_tuner
 import numpy as np
 
-import model_zoo
+from model_zoo.data.images import FASHION_MNIST
 
 EPOCHS, BATCH_SIZE = 3, 64
 RATES = [3e-4, 1e-3, 3e-3, 1e-2]
@@ -25,7 +25,7 @@ class Data(NamedTuple):
 
 
 def fashion_mnist(data_dir: Path | None) -> Data:
-    images, labels = model_zoo.get("fmnist-capsnet").load(data_dir, limit=24_000).train
+    images, labels = (part[:24_000] for part in FASHION_MNIST(data_dir).train)
     x, y = images.reshape(-1, 784).astype("float32") / 255, labels.astype("int32")
     return Data((x[:20_000], y[:20_000]), (x[20_000:], y[20_000:]))
 

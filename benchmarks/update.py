@@ -89,16 +89,15 @@ def keras_step(optimizer: Any, shapes: list[Shape], mode: str) -> Callable[[], A
     return jitted
 
 
-def optax_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
+def optax_step(optimizer: Any, shapes: list[Shape]) -> Callable[[], Any]:
     import jax
     import optax
 
-    optimizer = optax.adam(1e-3) if rule == "Adam" else optax.sgd(0.01, momentum=0.9)
     weights, gradients = (jax.device_put(random_arrays(shapes, seed)) for seed in (0, 1))
     held = [weights, optimizer.init(weights)]
 
     def update(weights: Any, state: Any, gradients: Any) -> Any:
-        changes, state = optimizer.update(gradients, state)
+        changes, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, changes), state
 
     compiled = jax.jit(update, donate_argnums=(0, 1))
@@ -109,18 +108,26 @@ def optax_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
     return step
 
 
-def torch_fused_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
+def torch_step(make: Callable[[list[Any]], Any], shapes: list[Shape]) -> Callable[[], Any]:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     weights = [torch.nn.Parameter(torch.tensor(x, device=device)) for x in random_arrays(shapes, 0)]
     for weight, gradient in zip(weights, random_arrays(shapes, 1), strict=True):
         weight.grad = torch.tensor(gradient, device=device)
-    if rule == "Adam":
-        optimizer = torch.optim.Adam(weights, fused=True)
-    else:
-        optimizer = torch.optim.SGD(weights, 0.01, momentum=0.9, fused=True)
+    optimizer = make(weights)
     return lambda: (optimizer.step(), weights[-1].ravel()[0].item())
+
+
+def peer_step(rule: str, shapes: list[Shape]) -> Callable[[], Any]:
+    if BACKEND == "jax":
+        import optax
+
+        return optax_step(optax.adam(1e-3) if rule == "Adam" else optax.sgd(0.01, 0.9), shapes)
+    import torch
+
+    kind, arguments = (torch.optim.Adam, ()) if rule == "Adam" else (torch.optim.SGD, (0.01, 0.9))
+    return torch_step(lambda weights: kind(weights, *arguments, fused=True), shapes)
 
 
 def warm_up() -> None:
@@ -133,7 +140,7 @@ def warm_up() -> None:
 def compare(name: str) -> Iterator[Ratio]:
     warm_up()
     shapes = SHAPES[name]
-    peer, peer_step = ("optax", optax_step) if BACKEND == "jax" else ("fused", torch_fused_step)
+    peer = "optax" if BACKEND == "jax" else "fused"
     for rule, makers in PAIRS.items():
         for mode in MODES[BACKEND]:
             contenders = {

@@ -21,6 +21,7 @@ from keras_demon.optimizers.aggmo import AggMo
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.demon_sgd import DemonSGD
 from keras_demon.optimizers.lazy_adam import LazyAdam
+from keras_demon.optimizers.muon import DemonMuon, Muon
 from keras_demon.optimizers.padam import Padam
 from keras_demon.optimizers.qhadam import QHAdam
 from keras_demon.optimizers.qhm import QHM
@@ -28,6 +29,7 @@ from keras_demon.optimizers.radam import RAdam
 from keras_demon.optimizers.rmsprop import RMSprop
 from keras_demon.optimizers.schedule_free import ScheduleFreeAdamW
 from keras_demon.optimizers.sgd import SGD, SGDW
+from keras_demon.optimizers.soap import SOAP, DemonSOAP
 from keras_demon.optimizers.wrappers import SWA, Lookahead
 from keras_demon.optimizers.yellowfin import YellowFin
 from keras_demon.registry import get, names, register
@@ -37,6 +39,7 @@ __all__ = [
     "QHM",
     "SGD",
     "SGDW",
+    "SOAP",
     "SWA",
     "Adagrad",
     "Adam",
@@ -44,14 +47,17 @@ __all__ = [
     "AggMo",
     "DecayOnPlateau",
     "DemonAdam",
+    "DemonMuon",
     "DemonOnPlateau",
     "DemonSGD",
+    "DemonSOAP",
     "FitHorizon",
     "Hyperparameter",
     "LazyAdam",
     "LogHyperparameters",
     "Lookahead",
     "LossScaleOptimizer",
+    "Muon",
     "Optimizer",
     "Padam",
     "QHAdam",

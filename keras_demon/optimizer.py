@@ -197,7 +197,7 @@ class Optimizer(ModelRule, KerasOptimizer):
             super().build(weights)
         keras_hooks.check_after_build(self, weights, self.plateaus)
         decays, averages = self._exclusions.build(weights), keras_hooks.moving_averages(self)
-        rules = [self._followers.around(self.rule_for(weight)) for weight in weights]
+        rules = list(map(self._followers.around, self.rules_for(weights)))
         # Packed weights would have to share a rate.
         blocks = form_blocks(rules, weights, decays, backend, pack=not self._multipliers.are_on)
         self.state = State(self, weights, blocks, averages, self._factory, self._window() > 1)

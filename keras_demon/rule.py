@@ -1,11 +1,13 @@
 """What an update rule says, and what it may count on."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_demon.tensors import Shape, Tensor, Variable
@@ -20,11 +22,11 @@ class Slot(NamedTuple):
     """A tensor that a rule keeps for each weight.
 
     Attributes:
-        initial: A number, or a function of the weight as it is at its first step.
+        initial: A number, an array, or a function of the weight as it is at its first step.
         shape: A function of the weight's shape. None is the weight's own.
     """
 
-    initial: float | Callable[[Tensor], Tensor] = 0.0
+    initial: float | np.ndarray | Callable[[Tensor], Tensor] = 0.0
     shape: Callable[[Shape], Shape] | None = None
 
 
@@ -34,10 +36,24 @@ class Values(SimpleNamespace):
     learning_rate: Tensor
     step: Tensor  # The update's number, from 1, as a float.
 
-    def every(self, period: int, compute: Callable[[], T], otherwise: T) -> T:
-        """`compute()` at every `period`th update. Unless the rule is element-wise, only then."""
-        due = ops.equal(self._updates % period, period - 1)
-        return keras.tree.map_structure(lambda *pair: ops.where(due, *pair), compute(), otherwise)
+    def every(
+        self,
+        period: int,
+        compute: Callable[[], T],
+        otherwise: T,
+        first: Callable[[], T] | None = None,
+    ) -> T:
+        """`compute()` at every `period`th update. Unless the rule is element-wise, only then.
+
+        With `first`, the first update gives `first()`, and the periods count from there.
+        """
+        if first is None:
+            return self._choose(self._updates % period == period - 1, compute, lambda: otherwise)
+        either = functools.partial(self._choose, self._updates == 0, first, compute)
+        return self._choose(self._updates % period == 0, either, lambda: otherwise)
+
+    def _choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
+        return keras.tree.map_structure(lambda *pair: ops.where(condition, *pair), then(), other())
 
 
 class Rule:
@@ -51,11 +67,16 @@ class Rule:
             `h.weight_decay`, and `h.shrinkage`, the share of the weight that would have gone.
             Both are 0 for an excluded weight.
         skips_idle_rows: A row whose gradient is all zero keeps its weights and slots.
+        stacks: `rule` also takes several weights, stacked along a new first axis. Equal rules
+            must then serve weights of one shape.
+        decomposes: It calls QR or the like, which TensorFlow's XLA takes seconds to compile.
     """
 
     elementwise: bool = False
     owns_weight_decay: bool = False
     skips_idle_rows: bool = False
+    stacks: bool = False
+    decomposes: bool = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -91,6 +112,10 @@ class ModelRule(Rule):
     def rule_for(self, weight: Variable) -> Rule:
         """The rule that updates `weight`. It must be hashable; equal ones share a program."""
         return self
+
+    def rules_for(self, weights: Sequence[Variable]) -> list[Rule]:
+        """In place of `rule_for`, where a weight's rule depends on the other weights."""
+        return list(map(self.rule_for, weights))
 
     def prepare(self, h: Values) -> None:
         """Add to `h` any scalars that `rule` would otherwise work out for every weight."""

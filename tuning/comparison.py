@@ -14,6 +14,7 @@ import pandas as pd
 from keras_tuner.engine.trial import Trial
 
 import keras_demon
+from keras_demon.optimizers.matrix import MatrixOptimizer
 from tuning import display, report, results
 from tuning.engine import rates
 from tuning.engine.model_task import ModelTask
@@ -25,7 +26,7 @@ from tuning.report import code, standings
 from tuning.tuner import Tuner
 
 YOURS, AS_GIVEN = "yours", "yours as given"
-DEFAULTS = ("demon-adam", "adamw-cosine")
+DEFAULTS = ("demon-soap", "demon-muon", "demon-adam", "adamw-cosine")
 
 _WEIGHT_DECAY = 0.01  # On AdamW's scale, unless the user's own optimizer is an Adam with one.
 _CARRIED_OVER = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps")
@@ -193,7 +194,7 @@ class _Methods:
             raise unknown("optimizer", name, known) from None
         # Demon sums its gradients where Adam averages them.
         scale = 0.1 if plain.startswith("demon") else 1.0
-        is_adaptive = hasattr(sample, "beta_2")
+        is_adaptive = hasattr(sample, "epsilon") and sample.momentum_name is not None
         decay: dict[str, Any] = {"weight_decay": self._decay / scale} if is_adaptive else {}
 
         def make(rate: float) -> Any:
@@ -201,7 +202,8 @@ class _Methods:
             source = rate if plain == name else schedules.warmup(rate, then=schedules.Cosine(rate))
             return keras_demon.get(plain, learning_rate=source, **decay, **self._shared)
 
-        return make, float(f"{self._adam_rate * scale:.1g}") if is_adaptive else 0.03
+        start = self._adam_rate * scale * (10 / 3 if isinstance(sample, MatrixOptimizer) else 1)
+        return make, float(f"{start:.1g}") if is_adaptive else 0.03
 
     def build(self, settings: Mapping[str, Any]) -> keras.Model:
         model, method = self._make_model(), settings["method"]

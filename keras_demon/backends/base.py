@@ -79,6 +79,17 @@ class Device:
         """As `rewrite`, for equations that work element by element."""
         return self.rewrite(equations, values, jobs)
 
+    def rewrite_stacked(
+        self, equations: Equations, values: Scalars, jobs: Sequence[Job]
+    ) -> list[Tensor]:
+        """As `rewrite`, for jobs of one shape and equations that take them all at once."""
+        rows = [[job.gradient, *map(self.read, job.variables)] for job in jobs]
+        new = equations(self.tensors(values), *map(self.stack, zip(*rows, strict=True)))
+        for place, stacked in enumerate(new):
+            variables = (job.variables[place] for job in jobs)
+            self.write_all(list(zip(variables, self.unstack(stacked), strict=True)))
+        return []
+
     # Scalars.
 
     def peek(self, variable: Variable) -> Any:
@@ -135,6 +146,12 @@ class Device:
         """The same gradient in one of a few lengths, since each length costs a compilation."""
         return slices
 
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return ops.stack(list(tensors))
+
+    def unstack(self, stacked: Tensor) -> Sequence[Tensor]:
+        return ops.unstack(stacked)
+
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return ops.concatenate([ops.reshape(tensor, (-1,)) for tensor in tensors])
 
@@ -172,6 +189,7 @@ class Target(NamedTuple):
     sites: set[Site]  # Of the weights.
     home: Site  # Of the clock and the hyperparameters.
     jit_compile: bool | str
+    decomposes: bool  # See `Rule`.
 
 
 class Backend:

@@ -32,9 +32,11 @@ _SUPPORTED = (
 _SCOPE_ADVICE = "Create the model and the optimizer inside the same `with strategy.scope():`."
 
 
-def _use_xla(jit_compile: bool | str) -> bool:
-    if jit_compile != "auto":
-        return bool(jit_compile)
+def _use_xla(target: Target) -> bool:
+    if target.jit_compile != "auto":
+        return bool(target.jit_compile)
+    if target.decomposes and not tf.config.list_logical_devices("GPU"):
+        return False  # TensorFlow's own kernels are as fast, and start at once.
     # The two cases in which Keras turns XLA down.
     apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
     return not (apple_gpu or tensorflow_hooks.is_op_determinism_enabled())
@@ -80,7 +82,7 @@ class TensorFlowBackend(Backend):
         return tf.function(function, reduce_retracing=True)
 
     def runner(self, make_program: Callable[[Replicas], Program], target: Target) -> Runner:
-        strategy, xla = self._strategy, _use_xla(target.jit_compile)
+        strategy, xla = self._strategy, _use_xla(target)
         local = range(len(strategy.extended.worker_devices) if self._count > 1 else 1)
         together = make_program(TensorFlowReplicas(strategy, local, xla))
         traced = _for_eager_calls(together, one_device=self._count == 1)

@@ -153,6 +153,9 @@ class _TorchDevice(Device):
         wanted = getattr(torch, dtype)
         return tensor if tensor.dtype is wanted else tensor.to(wanted)
 
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(tensors)
+
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         if self.replays:
             return torch_hooks.flatten(tensors)

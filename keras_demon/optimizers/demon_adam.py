@@ -1,6 +1,6 @@
 """Adam with decaying momentum."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
@@ -48,7 +48,7 @@ class DemonAdam(DemonOptimizer):
     stock_twin = keras.optimizers.Adam
     elementwise = True
     momentum_name = "beta_1"
-    options = ("bias_correction", "amsgrad")
+    options: ClassVar[tuple[str, ...]] = ("bias_correction", "amsgrad")
 
     def __init__(
         self,

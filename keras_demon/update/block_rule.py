@@ -18,9 +18,8 @@ from keras_demon.update.state import started
 class _BranchingValues(Values):
     """Where nothing is recorded or packed, periodic work can be left undone."""
 
-    def every(self, period: int, compute: Callable[[], T], otherwise: T) -> T:
-        due = self._updates % period == period - 1
-        return self._device.choose(due, compute, lambda: otherwise)
+    def _choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
+        return self._device.choose(condition, then, other)
 
 
 class BlockRule:

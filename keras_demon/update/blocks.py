@@ -15,6 +15,7 @@ from keras_demon.tensors import Shape, Variable, dtype_of, working_dtype
 PACK_UP_TO = 4096
 PACK_AT_LEAST = 8
 APART_FROM = 2**20
+STACK_UP_TO = 2**17  # Values in a weight and its slots. Stacking copies them all.
 
 
 class Kind(NamedTuple):
@@ -63,6 +64,11 @@ class Block:
     @property
     def is_large(self) -> bool:
         return math.prod(self.shape) >= APART_FROM
+
+    @cached_property
+    def gains_stacked(self) -> bool:
+        size = math.prod(self.shape) + sum(math.prod(slot.shape) for slot in self.slots.values())
+        return self.kind.rule.stacks and size <= STACK_UP_TO
 
     @property
     def gains_apart(self) -> bool:

@@ -52,6 +52,7 @@ class Followed(Rule):
     def __post_init__(self) -> None:
         vars(self)["elementwise"] = self.inner.elementwise and not self.inner.skips_idle_rows
         vars(self)["owns_weight_decay"] = self.inner.owns_weight_decay
+        vars(self)["stacks"], vars(self)["decomposes"] = self.inner.stacks, self.inner.decomposes
         if not self.options.average_period:
             vars(self)["evaluation_weight"] = self.inner.evaluation_weight
 

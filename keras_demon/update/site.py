@@ -158,6 +158,8 @@ class SiteUpdate:
                 jobs[block.kind, group][key] = Job(dense[key], self._state.variables_of(block))
         for (kind, group), own in jobs.items():
             rewrite = device.rewrite_elements if kind.is_elementwise else device.rewrite
+            if len(own) > 1 and self.blocks[next(iter(own))].gains_stacked:
+                rewrite = device.rewrite_stacked
             flats = rewrite(self._rules[kind], prepared[group], list(own.values()))
             for key, flat in zip(filter(packs.__contains__, own), flats, strict=True):
                 after[key] = device.cast(flat, kind.weight_dtype)

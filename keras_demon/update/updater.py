@@ -46,5 +46,7 @@ class Updater:
     def _make(self, indices: tuple[int, ...], jit_compile: bool | str) -> tuple[Plan, Runner]:
         plan = self._plan()
         sites = {block.kind.site for block in plan.state.blocks}
-        target = Target(plan.state.weights, self._variables(), sites, plan.home, jit_compile)
+        decomposes = any(block.kind.rule.decomposes for block in plan.state.blocks)
+        weights, variables = plan.state.weights, self._variables()
+        target = Target(weights, variables, sites, plan.home, jit_compile, decomposes)
         return plan, self._backend.runner(functools.partial(Step, plan, indices), target)

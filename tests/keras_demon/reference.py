@@ -5,6 +5,7 @@ share of the horizon that has passed, and returns the change to the weight.
 """
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
@@ -112,6 +113,66 @@ def rmsprop(s, g, t, progress, learning_rate, rho=0.9, momentum=0, epsilon=1e-7,
     return -s["v"]
 
 
+def as_matrix(g, longest):
+    """A bare tensor's last axis is its outputs."""
+    matrix = g.reshape(-1, g.shape[-1]) if g.ndim > 1 else None
+    return matrix if matrix is not None and 1 < min(matrix.shape) <= longest else None
+
+
+def orthogonalised(x, steps=5):
+    """The iteration, on the singular values themselves."""
+    u, values, v = np.linalg.svd(x / (np.linalg.norm(x) + 1e-7), full_matrices=False)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return u * values @ v
+
+
+def muon(s, g, t, progress, learning_rate, momentum=0.95, nesterov=True, ns_steps=5):
+    if (matrix := as_matrix(g, 1024)) is None:
+        return adam(s, g, t, progress, learning_rate)
+    s["m"] = matrix + momentum * s["m"]
+    direction = orthogonalised(matrix + momentum * s["m"] if nesterov else s["m"], ns_steps)
+    return -learning_rate * 0.2 * max(matrix.shape) ** 0.5 * direction.reshape(g.shape)
+
+
+def demon_muon(s, g, t, progress, learning_rate, beta_1=0.9, **rest):
+    if as_matrix(g, 1024) is None:
+        return demon_adam(s, g, t, progress, learning_rate, beta_1, **rest)
+    beta = demon(beta_1, rest.get("final_beta_1", 0), rest.get("delay", 0), progress)
+    return muon(s, g, t, progress, learning_rate / (1 - beta), beta)
+
+
+def soap(inner, s, g, t, progress, max_precondition_dim, precondition_frequency, **arguments):
+    """The momentum is stored as the weight is, and turned for each step."""
+    shape, matrix = g.shape, as_matrix(g, max_precondition_dim)
+    if matrix is None:
+        return inner(s, g, t, progress, **arguments)
+    sides = [side for side in (0, 1) if matrix.shape[side] <= max_precondition_dim]
+    p, q = (s.get(f"basis{side}", np.eye(size)) for side, size in enumerate(matrix.shape))
+    change = zero = 0 * matrix
+    if t > 1:
+        s["m"] = p.T @ (s["m"] + zero) @ q
+        change = p @ inner(s, p.T @ matrix @ q, t - 1, progress, **arguments) @ q.T
+        s["m"] = p @ s["m"] @ q.T
+    for side in sides:
+        gram, old = (matrix @ matrix.T, p) if side == 0 else (matrix.T @ matrix, q)
+        s[f"gram{side}"] += (1 - arguments["beta_2"]) * (gram - s[f"gram{side}"])
+        gram = s[f"gram{side}"]
+        if t == 1:
+            s[f"basis{side}"] = np.linalg.eigh(gram)[1][:, ::-1]
+        elif (t - 1) % precondition_frequency == 0:
+            order = np.argsort(-np.diag(old.T @ gram @ old))
+            s["s"], s["top"] = (np.take(s[name], order, side) for name in ("s", "top"))
+            s[f"basis{side}"] = np.linalg.qr(gram @ old[:, order])[0]
+    return change.reshape(shape)
+
+
+# A long side has repeated eigenvalues, and then an arbitrary basis that no reference can follow.
+COMPARABLE_SOAP = {"max_precondition_dim": 3, "precondition_frequency": 3}
+_SOAP = COMPARABLE_SOAP | {"beta_1": 0.95, "beta_2": 0.95, "epsilon": 1e-8, "weight_decay": 0.01}
+_DEMON_SOAP = COMPARABLE_SOAP | {"beta_2": 0.95, "warm_up": 20}
+
+
 class YellowFinTuner:
     """Algorithms 1 to 4 of the paper, with the cubic solved numerically."""
 
@@ -150,6 +211,10 @@ RULES = {
     "aggmo": (aggmo, {}),
     "amsgrad": (adam, {"amsgrad": True}),
     "demon-adam": (demon_adam, {}),
+    "demon-muon": (demon_muon, {"beta_2": 0.99, "delay": 0.5, "warm_up": 20}),
+    "demon-soap": (partial(soap, demon_adam), _DEMON_SOAP),
+    "muon": (muon, {"weight_decay": 0.004}),
+    "soap": (partial(soap, adam), _SOAP),
     "demon-sgd": (demon_sgd, {}),
     "lazy-adam": (adam, {}),
     "padam": (padam, {}),
@@ -165,6 +230,7 @@ RULES = {
 }
 SHARED = {
     "total_steps": 1,
+    "warm_up": 1,
     "weight_decay": 0,
     "scale_weight_decay": True,
     "clipnorm": None,
@@ -214,6 +280,7 @@ def trajectory(
         first = call + 1 - window
         now = {key: x(first) if callable(x) else x for key, x in arguments.items()}
         now = tuner.tune(gradients, t) if tuner else now
+        now["learning_rate"] *= min(t / options["warm_up"], 1)
         decay = options["weight_decay"]
         decay = decay(first) if callable(decay) else decay
         rates.append(now["learning_rate"])

@@ -20,7 +20,7 @@ def demon_space(
     *,
     learning_rate: Values | None = None,
     momentum: Values | None = None,
-    delay: Values = 0.0,
+    delay: Values | None = None,
     **arguments: Any,
 ) -> keras_demon.Optimizer:
     """One of our optimizers, for use inside `build(hp)`. `tuning.Tuner` sets its horizon.
@@ -49,7 +49,8 @@ def demon_space(
         given = (0.9, 0.95, 0.97) if momentum is None else momentum
         arguments[kind.momentum_name or "momentum"] = choose("momentum", given)
     if is_demon:
-        arguments["delay"] = choose("delay", delay)
+        own = keras_demon.get(optimizer).get_config()["delay"]
+        arguments["delay"] = choose("delay", own if delay is None else delay)
     elif delay:
         raise UsageError(f"{optimizer} has no decay of the momentum to delay.")
     return keras_demon.get(optimizer, **arguments)

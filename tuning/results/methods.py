@@ -16,6 +16,8 @@ _TITLES = {
     "demon-soap": "Demon SOAP",
     "demon-muon": "Demon Muon",
     "adamw-cosine": "AdamW + cosine",
+    "soap": "SOAP",
+    "muon": "Muon",
     "sgd": "SGD",
     "sgdm": "SGDM",
     "sgdw": "SGDW",

@@ -73,12 +73,23 @@ def replica_step(strategy, name, options, **arguments):
     return step
 
 
+def branches(name, options, replicas=1):
+    """Accumulation's spares all calls but one the sum and the update. SOAP has one for its refresh,
+    and in it one for its first basis, for each shape of matrix."""
+    return (options == "accumulated") + name.endswith("soap") * replicas * 2 * shapes(options)
+
+
+def shapes(options):
+    """The small model has two, and a rate multiplier keeps equal ones apart."""
+    return 3 if options == "loss scaled" else 2
+
+
 def check_graph(strategy, name, options, **arguments):
     step = replica_step(strategy, name, options, **arguments)
     traced = tf.function(lambda x: strategy.run(step, (x,)), autograph=False)
     graph = traced.get_concrete_function(tf.TensorSpec((None, 2), "int32")).graph
-    # Accumulation has a branch, which spares all calls but one the sum and the update.
-    assert len(gpu_probes.branches_on_a_device_value(graph)) == (options == "accumulated")
+    expected = branches(name, options, strategy.num_replicas_in_sync)
+    assert len(gpu_probes.branches_on_a_device_value(graph)) == expected
     if not gpu_probes.knows_gpu_kernels():
         pytest.skip("needs a build of TensorFlow with CUDA")
     assert gpu_probes.ops_without_a_gpu_kernel(graph) == {}
@@ -110,7 +121,7 @@ def test_the_compiled_replica_step_has_one_collective_for_all_gradients(name, op
         strategy, replica_step(strategy, name, options), tf.ones((4, 2), "int32")
     )
     assert gpu_probes.collectives(hlo) == 1 + (options == "loss scaled")
-    assert gpu_probes.instructions(hlo, "conditional") == (options == "accumulated")
+    assert gpu_probes.instructions(hlo, "conditional") == branches(name, options)
 
 
 @pytest.mark.every_backend
@@ -152,7 +163,7 @@ def test_after_the_first_epoch_nothing_compiles_and_no_step_reads_on_the_host(na
 
 @pytest.mark.backend("torch")
 @each_class
-def test_torch_launches_no_more_operations_than_stock_adam(name):
+def test_torch_launches_no_more_operations_than_stock_keras(name):
     def operations(optimizer):
         shapes = [(64,)] * 20 + [(100, 100)] * 10
         weights, gradients = variables(arrays(0, shapes)), [ops.ones(shape) for shape in shapes]
@@ -166,7 +177,8 @@ def test_torch_launches_no_more_operations_than_stock_adam(name):
     allowance = {"yellowfin": 220, "padam": 15}.get(name, 0)
     # The one works out its average's weight on the device, and the other each weight's idle rows.
     allowance += {"schedule-free-adamw": 60, "lazy-adam": 900}.get(name, 0)
-    assert len(ours) <= len(operations(keras.optimizers.Adam())) + allowance, ours
+    stock = keras.optimizers.Muon() if name.endswith("muon") else keras.optimizers.Adam()
+    assert len(ours) <= len(operations(stock)) + allowance, ours
 
 
 def on_device(index, values):

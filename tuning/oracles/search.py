@@ -153,7 +153,9 @@ class ModelSearch(Search):
         """As the stock method, which would also drop every compiled program."""
         model = self._build_hypermodel(hp)
         if not isinstance(model, keras.Model):
-            raise errors.FatalTypeError(f"`build` must return a Keras model; got {model!r}.")
+            raise errors.FatalTypeError(
+                f"Expected the model-building function to return a Keras model; got {model!r}."
+            )
         if (
             self.max_model_size
             and (size := stock.maybe_compute_model_size(model)) > self.max_model_size

@@ -1,5 +1,7 @@
+import gc
 import itertools
 import os
+import re
 
 import pytest
 
@@ -32,15 +34,31 @@ def private_cache(tmp_path_factory):
     os.environ["KERAS_DEMON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_collections():
+    """Libraries and cached traces are millions of objects, which each full collection walks."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def runs_here(item):
     if only := item.get_closest_marker("backend"):
         return BACKEND in only.args
     return BACKEND == "tensorflow" or item.get_closest_marker("every_backend") is not None
 
 
+def is_slow_here(item):
+    named = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
+    return named or item.get_closest_marker("ci") is not None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
     """Keras fixes its backend at import, so each process runs that backend's tests alone."""
-    wants_slow = "slow" in config.option.markexpr
+    for item in filter(is_slow_here, items):
+        item.add_marker("slow")
+    wants_slow = bool({"slow", "ci"} & set(re.findall(r"\w+", config.option.markexpr)))
     chosen = {i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))}
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]

@@ -101,6 +101,7 @@ class Noam(stock.schedules.LearningRateSchedule):
         (Noam(), 36),
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_the_warm_up_is_kept_and_the_decay_dropped(schedule, peak):
     twin = keras_demon.from_keras(stock.Adam(schedule), keep_decay=False)
     if not isinstance(schedule, Noam):

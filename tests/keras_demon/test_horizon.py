@@ -218,6 +218,7 @@ def test_accumulating_batches_equals_one_large_batch():
 # Other libraries' ways of copying a model.
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 def test_each_rung_of_a_stock_hyperband_is_a_whole_decay(tmp_path):
     import keras_tuner
 

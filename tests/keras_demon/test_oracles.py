@@ -74,6 +74,7 @@ def torch_steps(make, make_scheduler=None):
         ("SGD", {"learning_rate": lambda: 0.02}),
     ],
 )
+@pytest.mark.slow_on("jax")
 def test_keras(kind, arguments):
     ours, theirs = (
         getattr(module, kind)(**arguments) for module in (keras_demon, keras.optimizers)

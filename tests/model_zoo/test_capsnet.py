@@ -38,6 +38,7 @@ def test_loss_and_masking_by_hand():
     assert np.flatnonzero(to_numpy(capsnet.KeepLabelled()(capsules, label))).tolist() == [48, 49]
 
 
+@pytest.mark.slow_on("jax")
 def test_the_longest_capsule_is_the_prediction_whatever_the_label():
     problem = model_zoo.get("fmnist-capsnet")
     images = np.random.default_rng(0).integers(256, size=(4, 28, 28, 1), dtype="uint8")

@@ -31,8 +31,11 @@ SLOW = {
     "ptb-lstm",
     "generative-parser",
 }
-if keras.config.backend() == "jax":
-    SLOW.add("cifar10-ncsn")  # It takes half a minute to compile.
+# These take long to compile, and torch compiles nothing.
+SLOW |= {
+    "jax": {"cifar10-ncsn", "span-parser", "cifar10-resnet20", "fmnist-capsnet"},
+    "tensorflow": {"cifar10-ncsn", "span-parser"},
+}.get(keras.config.backend(), set())
 
 
 def trainable(model):
@@ -129,6 +132,7 @@ def test_a_classifier_loses_cross_entropy_plus_l2(name, coefficient, penalised, 
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_one_seed_gives_one_result(write):
     problem = model_zoo.get("mnist-vae")
     splits = small_splits(problem, write)

@@ -39,6 +39,7 @@ def surprisal(model):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_metrics_match_an_unbroken_numpy_lstm():
     model = small_model(dropout=0.5)
     model(SPLIT[0][:STREAMS], training=True)  # Leaves a state that evaluation must ignore.

@@ -61,6 +61,7 @@ def test_brackets_follow_evalb():
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_loss_and_f1_of_a_parser_that_always_combines_and_says_np(write):
     splits = PROBLEM.load(write("treebank").parent)
     model = PROBLEM.build("sgd", splits)

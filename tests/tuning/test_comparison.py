@@ -24,6 +24,7 @@ def as_fitted(optimizer, seed, *data, callbacks=(), **fit):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_the_verdict_the_model_the_optimizer_and_the_code_agree_with_fit(tmp_path, trained):
     fit, test = FIT | {"epochs": 4, "shuffle": False}, (X[:9], -Y[:9])
     own = {"optimizers": ["demon-adam"], "seeds": 2, "test_data": test, "directory": tmp_path}

@@ -56,6 +56,7 @@ def test_loss_scaling(folder):
     assert_close(on_both(folder, "scaled"), [alone] * 2)
 
 
+@pytest.mark.ci
 def test_a_killed_job_resumes_at_the_right_point_of_the_decay(folder):
     output = finish(*start_cluster("-m", worker.__name__, folder, "resume"))
     assert output.count("trained epochs [2, 3]") == 2

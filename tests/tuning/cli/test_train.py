@@ -41,6 +41,7 @@ def test_the_vae_with_the_papers_settings(command, tmp_path):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow_on("jax")
 def test_one_seed_gives_one_result(command, toy, tmp_path):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         command("train", toy.noisy, *SGDM, "--seed", seed, "--out", tmp_path / name)
@@ -115,6 +116,7 @@ def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_pa
     assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
 
 
+@pytest.mark.ci
 def test_a_cluster_gives_the_result_of_one_device(command, spawn, free_port, toy, tmp_path):
     run = ("train", toy.plain, *SGDM, "--set", "batch_size=43")  # The last batch has 1 example.
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}

@@ -119,7 +119,7 @@ DIALS = {
     "objective": ["val_loss", "val_mae"],
     "seed": [0, 1],
 }
-QUICK = 1 if BACKEND == "jax" else 2
+QUICK = 2 if BACKEND == "torch" else 1
 ROUNDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in range(16)]
 
 

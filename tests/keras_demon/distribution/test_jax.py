@@ -42,7 +42,10 @@ def test_data_and_model_parallelism(name):
     for block in state.blocks:
         (index,) = block.indices
         for slot in (*block.slots.values(), block.accumulator):
-            assert slot.value.sharding == state.weights[index].value.sharding
+            if slot.shape == state.weights[index].shape:
+                assert slot.value.sharding == state.weights[index].value.sharding
+            else:
+                assert slot.value.sharding.is_fully_replicated
     assert state.blocks[0].accumulator.value.addressable_shards[0].data.shape == (700, 3)
 
 

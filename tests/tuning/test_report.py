@@ -95,6 +95,12 @@ def test_heat_maps_hold_the_best_score_of_each_cell_and_mark_divergence():
     assert [text.get_text() for text in axes.texts] == ["137", "diverged", "138", ""]
 
 
+def test_rates_are_labelled_with_plain_numbers():
+    runs = [run("adam", 130 + i, learning_rate=10.0**-i) for i in range(2, 5)]
+    (axes,) = figures.rates(contest(runs)).axes
+    assert {"0.01", "0.001"} <= {label.get_text() for label in axes.get_xticklabels()}
+
+
 def test_curves_go_by_step_and_by_second():
     runs = [replace(x, steps=30, epoch_seconds=[1, 2, 4]) for x in seeds("adam", [134, 136])]
     by_step, by_second, _ = (axes.lines[0] for axes in figures.curves(contest(runs)).axes)
@@ -110,7 +116,7 @@ def test_scores_are_rounded_to_their_noise(mean, spread, text):
     assert standings.rounded(mean, spread) == text
 
 
-@pytest.mark.parametrize("name", ["demon-adam", "sgdm", "aggmo", "adamw", "padam"])
+@pytest.mark.parametrize("name", ["demon-adam", "sgdm", "aggmo", "adamw", "padam", "demon-soap"])
 def test_the_code_makes_the_optimizer_that_ran(name):
     ran = describe(optimizers.make(run(name, 1).settings, total_steps=100))
     exec(code.line(replace(run(name, 1), optimizer=ran)), names := {})
@@ -143,6 +149,12 @@ def test_a_tuners_methods_are_the_optimizers_that_ran_and_its_code_runs(make):
         "optimizer": 0.01,
         "kind": "c",
     }
+
+
+def test_the_code_keeps_an_option_whose_default_differs_between_optimizers():
+    ran = describe(keras_demon.Muon(nesterov=False, matrices={"head": 1}))
+    exec(code.line(replace(run("adam", 1), optimizer=ran)), names := {})
+    assert describe(names["optimizer"]) == ran
 
 
 def test_a_folder_cannot_put_code_in_the_code():

@@ -6,14 +6,16 @@ from typing import Any
 
 from tuning.results import Run
 
-# Left out of the code: the arguments that all optimizers share, at their defaults.
+# Left out of the code: arguments at the default that every optimizer with them has.
 _USUAL = {
     "jit_compile": "auto",
     "scale_weight_decay": True,
     "use_ema": False,
     "ema_momentum": 0.99,
-    "nesterov": False,
     "amsgrad": False,
+    "bias_correction": True,
+    "matrices": [],
+    "max_precondition_dim": 1024,
 }
 
 

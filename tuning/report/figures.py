@@ -94,7 +94,8 @@ def curves(contest: Contest) -> Figure | None:
         first.curves.get("loss") != first.curves.get("train")
     )
     wanted = [each for each in wanted if first.curves.get(each[0])]
-    figure, grid = panels(len(wanted), 2, size=(4.7, 3.5))
+    columns = 3 if len(wanted) == 3 else 2
+    figure, grid = panels(len(wanted), columns, size=(9.6 / columns, 3.5))
     for axes, (name, label, unit) in zip(grid, wanted, strict=True):
         late, last = [], []
         for place, entry in enumerate(entries):
@@ -176,6 +177,7 @@ def rates(contest: Contest) -> Figure | None:
         best = [(line.max() if maximize else line.min()) for line in finite if len(line)]
         _focus(axes, [value for line in finite for value in line], best)
         axes.set(title=title, xscale="log", xlabel="learning rate (x: diverged)")
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
         axes.set(ylabel=f"{entries[0].best.runs[0].metric}, validation")
     return _legend(figure, entries)
 
@@ -222,6 +224,7 @@ def differences(contest: Contest) -> Figure | None:
     sizes = [abs(each).max() for each in gaps if abs(each).max() > 0]
     if sizes and max(sizes) > 20 * min(sizes):
         axes.set_xscale("symlog", linthresh=min(sizes))
+        axes.xaxis.set_major_formatter("{x:g}")  # Mathtext is off, so that names stay text.
     axes.axvline(0, color="C0")
     axes.set_yticks(range(1, len(entries)), [entry.method.title for entry in entries[1:]])
     metric, leader = entries[0].best.runs[0].metric, entries[0].method.title

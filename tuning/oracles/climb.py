@@ -21,6 +21,7 @@ SHORT = {SHARE: 0.25}
 
 _FURTHEST, _FURTHEST_IF_FLAT = 16, 6  # Rungs from the start.
 _FLAT = 0.01  # Scores this close say nothing of where the best rate lies.
+_PATIENCE = 3  # Rungs below a wrecked run.
 _MOST_VALUES = 5  # Tried on one axis.
 _RATE = re.compile(r"(.*[/_])?(learning_?rate|lr)|rate", re.IGNORECASE)
 # A short run has no time to overfit, so it cannot judge these.
@@ -97,14 +98,17 @@ def climb_rate(score: Score, point: Point, name: str, ladder: Ladder) -> Point:
         return score([point | {name: ladder.rate(rung)} | length for rung in rungs])
 
     best = _bracket(lambda rungs: at(rungs, SHORT))
-    below, above = at([best - 1, best + 1], SHORT)
+    below, short, above = at([best - 1, best, best + 1], SHORT)
+    (own,) = at([best], {})
     # A short run favours larger rates, so the long one's best is never above it.
-    if below <= above or math.isinf(at([best], {})[0]):
-        while best > -_FURTHEST:
-            own, lower = at([best, best - 1], {})
-            if own <= lower and math.isfinite(own):
-                break
-            best -= 1
+    rung, goes_on = best, below <= above or own > short or math.isinf(own)
+    while goes_on and rung > -_FURTHEST:
+        rung -= 1
+        (lower,) = at([rung], {})
+        if lower < own or math.isinf(own):
+            best, own = rung, lower
+        # A long run that ends behind a short one was wrecked, and its neighbour may be by chance.
+        goes_on = best - rung < (_PATIENCE if own > short else 1)
     return point | {name: ladder.rate(best)}
 
 

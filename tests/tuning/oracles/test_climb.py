@@ -81,3 +81,12 @@ def test_on_exact_ties_it_looks_both_ways_and_else_stays(only, expected):
         return [0.1 if point["lr"] == only else 0.9 for point in points]
 
     assert climb_rate(score, {}, "lr", Ladder([1e-3])) == {"lr": expected}
+
+
+def test_it_walks_down_past_long_runs_that_were_wrecked():
+    short, full = {0.1: 0.6, 0.03: 0.68, 0.3: 0.65}, {0.1: 1.1, 0.03: 1.3, 0.01: 0.4, 0.003: 0.3}
+
+    def score(points):
+        return [(short if SHARE in point else full).get(point["lr"], 0.9) for point in points]
+
+    assert climb_rate(score, {}, "lr", Ladder([0.1])) == {"lr": 0.003}

@@ -115,3 +115,29 @@ def test_two_methods_get_the_paired_t_test():
 
 def test_an_erratic_loser_hides_no_other_difference():
     assert ties.behind([[1, 2, 3], [1.5, 2.51, 3.49], [9, 90, 900]])[:2] == [False, True]
+
+
+class Task(keras.Sequential):
+    """Does as a keras-hub task does, with a shift for its preprocessing."""
+
+    def fit(self, x, y, validation_data, **fit):
+        held_out = validation_data[0] + 1, validation_data[1]
+        return super().fit(x + 1, y, validation_data=held_out, **fit)
+
+    def evaluate(self, x, *arguments, **keywords):
+        return super().evaluate(x + 1, *arguments, **keywords)
+
+    evaluate.__module__ = "keras_hub.src.utils.pipeline_model"
+
+
+def test_a_keras_hub_task_takes_our_loop_and_all_data_is_preprocessed_once(tmp_path, capsys):
+    def make_task():
+        model = Task([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.03), "mse")
+        return model
+
+    data = {"validation_data": HELD_OUT, "test_data": HELD_OUT, "directory": tmp_path}
+    found = tuning.compare(make_task, X, Y, epochs=2, optimizers=[], seeds=1, **data)
+    assert "own loop" not in capsys.readouterr().out
+    error = np.mean((found.model()(HELD_OUT[0] + 1) - HELD_OUT[1]) ** 2)
+    assert found.table.iloc[0][["validation", "test"]].tolist() == pytest.approx([error] * 2, 1e-3)

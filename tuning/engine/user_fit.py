@@ -87,6 +87,8 @@ class UserFits:
         size = arguments.get("validation_batch_size") or arguments.get("batch_size")
         feed = feeds.open_feed(keras.utils.unpack_x_y_sample_weight(data), size, None)
         given = {"validation_data": data, "batch_size": size}
+        if keras_internals.preprocesses(model):
+            return StockLoop(model, feed, feed, given, is_raw=True)
         return self._open(model, feed, feed, given, [], modes=(False,))
 
     def digest_of(self, feed: Feed) -> str | None:

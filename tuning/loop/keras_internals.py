@@ -12,7 +12,7 @@ from keras.src.trainers.data_adapters import array_slicing
 from keras.src.utils import naming, rng_utils
 
 _STEP_METHODS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
-_LOOP_METHODS = ("make_train_function", "make_test_function", "evaluate")
+_LOOP_METHODS = ("make_train_function", "make_test_function")
 
 
 def symbolic(batch: Any) -> Any:
@@ -54,7 +54,13 @@ def needs_stock_loop(model: keras.Model) -> bool:
         or keras.config.max_epochs()
         or keras.config.max_steps_per_epoch()
         or _overrides(model, _LOOP_METHODS)
+        or (_overrides(model, ("evaluate",)) and not preprocesses(model))
     )
+
+
+def preprocesses(model: keras.Model) -> bool:
+    """A keras-hub task's `fit` and `evaluate` only prepare the data, and then call Keras's."""
+    return bool(model.evaluate.__module__ == "keras_hub.src.utils.pipeline_model")
 
 
 def epoch_logs(model: keras.Model, last_logs: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Keras's own `fit` with the face of a `Loop`, for what ours cannot run."""
 
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,23 @@ from tuning.loop.feeds import Arrays, Feed, Logs
 
 
 class StockLoop:
-    """`arguments` are those of `fit` that `train` and `validation` were opened from."""
+    """`arguments` are those of `fit` that `train` and `validation` were opened from. With
+    `is_raw`, they have not been through the model's own preprocessing."""
 
     def __init__(
-        self, model: keras.Model, train: Feed, validation: Feed | None, arguments: dict[str, Any]
+        self,
+        model: keras.Model,
+        train: Feed,
+        validation: Feed | None,
+        arguments: dict[str, Any],
+        is_raw: bool = False,
     ) -> None:
         self.model, self.train, self.validation = model, train, validation
         self._arguments = dict(arguments)
+        is_prepared = keras_internals.preprocesses(model) and not is_raw
+        self._evaluate = (
+            functools.partial(keras.Model.evaluate, model) if is_prepared else model.evaluate
+        )
         for name, feed in (("x", train), ("validation_data", validation)):
             # The feed has taken a generator's first batches, and gives them back.
             if (
@@ -52,4 +63,4 @@ class StockLoop:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(given["validation_data"])
         size = given.get("validation_batch_size") or given.get("batch_size")
         steps = given.get("validation_steps")
-        return dict(self.model.evaluate(x, y, size, 0, sample_weight, steps, return_dict=True))
+        return dict(self._evaluate(x, y, size, 0, sample_weight, steps, return_dict=True))

@@ -1,8 +1,8 @@
-"""Layers that the image classifiers share."""
+"""Layers that the image models share."""
 
 from typing import Any
 
-from keras import layers, regularizers
+from keras import layers, ops, regularizers
 
 
 def convolution(x: Any, width: int, l2: float, size: int = 3, **arguments: Any) -> Any:
@@ -22,3 +22,8 @@ def norm_relu(x: Any) -> Any:
 
 def logits(x: Any, classes: int, **arguments: Any) -> Any:
     return layers.Dense(classes, dtype="float32", name="logits", **arguments)(x)
+
+
+def one_hot(indices: Any, count: int, dtype: str) -> Any:
+    """torch's own may read the indices on the host, to check their range."""
+    return ops.cast(ops.equal(indices[..., None], ops.arange(count)), dtype)

@@ -7,6 +7,7 @@ from keras import layers, ops
 
 from model_zoo import scoring
 from model_zoo.losses import serializable
+from model_zoo.models.blocks import one_hot
 from model_zoo.models.pixels import Augment
 from model_zoo.splits import Split, Splits
 
@@ -53,7 +54,7 @@ class KeepLabelled(layers.Layer):
     """The decoder's input: all capsules in a row, with those of the other classes zeroed."""
 
     def call(self, capsules: Any, labels: Any) -> Any:
-        present = ops.one_hot(labels, CLASSES, dtype=capsules.dtype)
+        present = one_hot(labels, CLASSES, dtype=capsules.dtype)
         return ops.reshape(capsules * present[..., None], (-1, CLASSES * WIDTH))
 
 
@@ -62,7 +63,7 @@ class CapsuleLoss(layers.Layer):
     """Margin loss summed over classes, plus 0.0005 x squared error summed over pixels."""
 
     def call(self, capsules: Any, labels: Any, pixels: Any, reconstruction: Any) -> Any:
-        present, lengths = ops.one_hot(labels, CLASSES, dtype=capsules.dtype), length(capsules)
+        present, lengths = one_hot(labels, CLASSES, dtype=capsules.dtype), length(capsules)
         too_short, too_long = ops.relu(0.9 - lengths), ops.relu(lengths - 0.1)
         margin = present * ops.square(too_short) + 0.5 * (1 - present) * ops.square(too_long)
         error = ops.square(reconstruction - pixels)

@@ -7,6 +7,7 @@ import numpy as np
 from keras import initializers, layers, ops
 
 from model_zoo.losses import serializable
+from model_zoo.models.blocks import one_hot
 
 LEVELS = 10
 
@@ -23,7 +24,7 @@ class InstanceNormPlus(layers.Layer):
 
     def call(self, x: Any, level: Any) -> Any:
         # A product, not a look-up, so that these small tables get dense gradients.
-        chosen = ops.one_hot(level, LEVELS, dtype=x.dtype)
+        chosen = one_hot(level, LEVELS, dtype=x.dtype)
         gain, blend, offset = (
             ops.matmul(chosen, table)[:, None, None]
             for table in (self.gain, self.blend, self.offset)

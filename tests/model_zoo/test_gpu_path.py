@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This copy")
 QUICK = {"mnist-vae"}  # .ci/run takes them all.
 each_problem = pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in model_zoo.names()],
+    [pytest.param(x, marks=[pytest.mark.ci] * (x not in QUICK)) for x in model_zoo.names()],
 )
 
 
@@ -44,9 +44,9 @@ def small(name, write, monkeypatch):
     return problem, splits, build
 
 
-def beyond_keras_seeds(reads):
-    """On torch, Keras itself reads the seed of each random draw."""
-    return [read for read in reads if "torch_seed_generator" not in read]
+def unexpected(reads):
+    """On torch, Keras reads the seed of each random draw, and the span parser a batch's length."""
+    return [x for x in reads if "torch_seed_generator" not in x and " _encode:" not in x]
 
 
 class Traced(Exception):
@@ -112,13 +112,13 @@ def test_after_the_first_epoch_nothing_compiles_and_no_step_reads_on_the_host(sm
 
     with gpu_probes.host_reads() as reads:
         loop.steps(training=True).on_rows(np.array([[0, 1], [2, 3], [0, 1]], "int32"), 0)
-    assert beyond_keras_seeds(reads) == []
+    assert unexpected(reads) == []
 
     start, read_before = state.Rehearsal.start, []
 
     def watched(*arguments):
         result = start(*arguments)
-        read_before.append(len(beyond_keras_seeds(reads)))
+        read_before.append(len(unexpected(reads)))
         return result
 
     with mock.patch.object(state.Rehearsal, "start", watched), gpu_probes.host_reads() as reads:

@@ -31,6 +31,7 @@ def well_conditioned(count, size=6):
     return [list(batch) for batch in (mean + noise).astype("float32")]
 
 
+@pytest.mark.slow_on("jax")
 def test_muon_tracks_keras_on_matrices_and_vectors():
     shapes = [(12, 12), (12, 12), (5, 40), (40, 5), (9, 7), (7,)]
     start, batches = arrays(0, shapes), gradient_batches(8, shapes)
@@ -77,6 +78,7 @@ def test_demon_soap_matches_the_reference_on_both_sides():
     assert_close(ours, reference.trajectory("demon-soap", start, batches, **arguments), 5e-5)
 
 
+@pytest.mark.slow_on("jax")
 def test_soaps_bases_stay_orthogonal_and_find_the_eigenvectors_at_any_shape():
     shapes = [(3, 9), (9, 3), (2, 2, 5)]
     weights, batch = variables(arrays(0, shapes)), arrays(1, shapes)
@@ -91,6 +93,7 @@ def test_soaps_bases_stay_orthogonal_and_find_the_eigenvectors_at_any_shape():
         assert_close([abs(p.T @ g @ q)], [expected], 1e-3)
 
 
+@pytest.mark.slow_on("jax")
 @pytest.mark.parametrize("kind", [keras_demon.DemonSOAP, keras_demon.DemonMuon])
 def test_a_huge_gradient_leaves_a_matrix_finite_and_nan_raises_nothing(kind):
     shapes = [(5, 12)]
@@ -108,6 +111,7 @@ def with_lora(layer, shape):
     return layer
 
 
+@pytest.mark.slow_on("jax", "tensorflow")
 @pytest.mark.parametrize(
     ("make", "shape", "expected"),
     [

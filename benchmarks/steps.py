@@ -170,7 +170,7 @@ def _costs(task: tasks.Task) -> dict[str, tuple[float, float]]:
         method: functools.partial(model.fit, x, y, task.batch_size, shuffle=False, verbose=0)
         for method, model in models.items()
     }
-    return {name: (t.first - t.later, t.later / steps) for name, t in race(fits, 3, 0).items()}
+    return {name: (t.first - t.later, t.later / steps) for name, t in race(fits, 7, 0).items()}
 
 
 @app.command()

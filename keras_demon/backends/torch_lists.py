@@ -120,9 +120,10 @@ class ListTape:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """As if all at once: one target may be another's source."""
-    if targets:
-        changing = set(map(id, targets))
-        _copy(targets, [x.clone() if id(x) in changing else x for x in sources])
+    pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
+    if pairs:
+        changing = {id(target) for target, _ in pairs}
+        _copy([x for x, _ in pairs], [x.clone() if id(x) in changing else x for _, x in pairs])
 
 
 def _all_at_once(name: str, in_place: bool) -> Callable[..., list[Tensor]]:

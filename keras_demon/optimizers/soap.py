@@ -11,7 +11,6 @@ from keras_demon.checks import check_count
 from keras_demon.optimizers.adam import Adam
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.matrix import MatrixOptimizer
-from keras_demon.optimizers.moments import average
 from keras_demon.optimizers.views import View, transposed
 from keras_demon.registry import register
 from keras_demon.rule import Rule, Slot, Slots, Values
@@ -54,7 +53,7 @@ class _InEigenbasis(Rule):
         for side, basis in bases.items():
             change = _out_of(basis, change, side)
             gram = g @ transposed(g) if side == "left" else transposed(g) @ g
-            grams[side] = average(slots[f"{side}_gram"], gram, h.beta_2)
+            grams[side] = gram + h.beta_2 * slots[f"{side}_gram"]  # Its scale does not matter.
         bases, moments = h.every(
             self.period,
             functools.partial(_refresh, grams, bases, moments),
@@ -73,33 +72,39 @@ def _out_of(basis: Tensor, x: Tensor, side: str) -> Tensor:
     return basis @ x if side == "left" else x @ transposed(basis)
 
 
-def _scaled(gram: Tensor) -> Tensor:
-    """With entries of 1 at most. A diverged run's NaN would make LAPACK raise an error."""
-    gram = gram / ops.max(gram, axis=(-2, -1), keepdims=True)
-    return ops.where(ops.isnan(gram), ops.zeros_like(gram), gram)
+def _largest(gram: Tensor) -> Tensor:
+    return ops.max(gram, axis=(-2, -1), keepdims=True) + 1e-30
 
 
 def _eigenvectors(gram: Tensor) -> Tensor:
     """The largest first. The shift helps where most eigenvalues are 0, and changes no vector."""
-    return ops.eigh(ops.eye(gram.shape[-1], dtype=gram.dtype) - _scaled(gram))[1]
+    shifted = ops.eye(gram.shape[-1], dtype=gram.dtype) - gram / _largest(gram)
+    # A diverged run's NaN would make LAPACK raise an error.
+    return ops.eigh(ops.where(ops.isnan(shifted), ops.zeros_like(shifted), shifted))[1]
 
 
 def _refresh(grams: Slots, bases: Slots, moments: Slots) -> tuple[Slots, Slots]:
     """One round of power iteration. The momentum turns with the basis, and squares keep theirs."""
     new = {}
     for side, old in bases.items():
-        product = _scaled(grams[side]) @ old
-        order = ops.argsort(-ops.sum(old * product, axis=-2), axis=-1)
-        places = ops.arange(old.shape[-1], dtype=order.dtype)[:, None]
-        sort = ops.cast(ops.equal(places, ops.expand_dims(order, -2)), old.dtype)
-        new[side] = ops.qr(product @ sort)[0]
+        # As rows, which are quicker to sort, and are in LAPACK's order once transposed.
+        rows = transposed(old) @ grams[side]
+        order = ops.argsort(-ops.sum(transposed(old) * rows, axis=-1), axis=-1)
+        rows = _sorted(rows, order, -2) * (1 / _largest(grams[side]))
+        new[side] = ops.qr(transposed(rows))[0]
         moments = {
             name: _into(new[side], _out_of(old, x, side), side)
             if name == "momentum"
-            else _into(sort, x, side)
+            else _sorted(x, order, _AXES[side])
             for name, x in moments.items()
         }
     return new, moments
+
+
+def _sorted(x: Tensor, order: Tensor, axis: int) -> Tensor:
+    if len(order.shape) == 1:
+        return ops.take(x, order, axis + 2)
+    return ops.take_along_axis(x, ops.expand_dims(order, -3 - axis), axis)
 
 
 def _corrections(h: Values) -> list[str]:
@@ -131,8 +136,8 @@ class _Soap(MatrixOptimizer):
 class SOAP(_Soap, Adam):
     """AdamW in the eigenbases of each matrix's gradients (Vyas et al., arXiv 2409.11321).
 
-        L = beta_2 * L + (1 - beta_2) * g @ g.T       # with eigenvectors P
-        R = beta_2 * R + (1 - beta_2) * g.T @ g       # with eigenvectors Q
+        L = beta_2 * L + g @ g.T       # with eigenvectors P
+        R = beta_2 * R + g.T @ g       # with eigenvectors Q
         w += P @ adam_step(P.T @ g @ Q) @ Q.T
 
     A matrix's first gradient only fills `L` and `R`. A side that is longer than

@@ -70,7 +70,7 @@ def views_of(
 
 
 def transposed(x: Tensor) -> Tensor:
-    return ops.swapaxes(x, -1, -2)
+    return x.mT if hasattr(x, "mT") else ops.swapaxes(x, -1, -2)  # The first is quicker on torch.
 
 
 def _name(weight: Variable) -> str:

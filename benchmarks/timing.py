@@ -12,6 +12,8 @@ from unittest import mock
 
 import pandas as pd
 
+_TIE = 0.94  # Two copies of one optimizer can differ by this much.
+
 
 class Timing(NamedTuple):
     first: float  # Seconds for the first call, which builds, traces and compiles.
@@ -33,7 +35,7 @@ class Ratio(NamedTuple):
         size, unit = (1e3 * self.ours, "ms") if in_ms else (self.ours, self.unit)
         amount = f"{float(f'{size:.3g}'):g} {unit}"
         ratio = f"{self.theirs / self.ours:.{2 if self.theirs < 10 * self.ours else 0}f}"
-        return f"{f'**{ratio}**' if float(ratio) < 1 else ratio} ({amount})"
+        return f"{f'**{ratio}**' if float(ratio) < _TIE else ratio} ({amount})"
 
 
 def seconds(action: Callable[[], Any]) -> float:

@@ -148,12 +148,12 @@ def _search(name: str, method: str, seed: int, data_dir: Path | None) -> list[tu
 
 
 @app.command()
-def race(data_dir: DataDir = None, out: Path = Path("runs/tuned.jsonl")) -> None:
-    """One search on each core at a time. Those that are in `out` already are not run again."""
+def race(names: list[str], data_dir: DataDir = None, out: Path = Path("runs/tuned.jsonl")) -> None:
+    """On the given tasks, one search on each core at a time. Those in `out` are not run again."""
     out.parent.mkdir(parents=True, exist_ok=True)
     out.touch()
     done = {tuple(key): x for key, x in map(json.loads, out.read_text().splitlines())}
-    todo = [x for x in itertools.product(TASKS, PEERS | OURS, range(SEARCHES)) if x not in done]
+    todo = [x for x in itertools.product(names, PEERS | OURS, range(SEARCHES)) if x not in done]
 
     def work(core: int) -> None:
         os.sched_setaffinity(0, {core})  # This thread's, which its children inherit.
@@ -166,7 +166,7 @@ def race(data_dir: DataDir = None, out: Path = Path("runs/tuned.jsonl")) -> None
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(work, os.sched_getaffinity(0)))
-    for name in TASKS:
+    for name in names:
         histories = {x: [done[name, x, seed] for seed in range(SEARCHES)] for x in PEERS | OURS}
         finals = {x: [min(s for _, s in each) for each in own] for x, own in histories.items()}
         target = statistics.median(itertools.chain(*map(finals.__getitem__, PEERS)))

@@ -13,7 +13,7 @@ from benchmarks.timing import Ratio, race
 PERIOD = 10  # Of SOAP's refresh, which a timing must include.
 MATRICES: dict[str, list[Shape]] = {
     "resnet56": [(9 * x[2], x[3]) for x in SHAPES["resnet56"] if len(x) == 4],
-    "transformer": [x for x in SHAPES["transformer"][1:] if len(x) == 2][:24],
+    "transformer": [x for x in SHAPES["transformer"][1:] if x[1:]][:24],
     "wide": [(784, 1024), (1024, 1024), (1024, 256)],
     "small": [(20, 64), (64, 64), (64, 5)],
 }

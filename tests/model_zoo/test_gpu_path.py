@@ -19,10 +19,18 @@ from tuning.loop.feeds import Arrays
 from tuning.loop.programs import Programs
 
 pytestmark = pytest.mark.filterwarnings("ignore:This copy")
-QUICK = {"mnist-vae"}  # .ci/run takes them all.
+# Their layers are those of the two CIFAR-10 classifiers, which run in CI on every backend.
+ALIKE = {"stl10-wrn16-8", "tinyimagenet-resnet56", "cifar100-vgg16"}
+
+
+def marks(name):
+    if name in ALIKE and keras.config.backend() != "tensorflow":
+        return [pytest.mark.slow]
+    return [] if name == "mnist-vae" else [pytest.mark.ci]
+
+
 each_problem = pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[pytest.mark.ci] * (x not in QUICK)) for x in model_zoo.names()],
+    "name", [pytest.param(x, marks=marks(x)) for x in model_zoo.names()]
 )
 
 

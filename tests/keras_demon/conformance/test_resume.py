@@ -17,7 +17,11 @@ from tests.keras_demon.support import (
     start_python,
 )
 
-pytestmark = [pytest.mark.every_backend, pytest.mark.xdist_group("resume")]
+pytestmark = [
+    pytest.mark.every_backend,
+    pytest.mark.xdist_group("resume"),
+    pytest.mark.slow_on("jax", "torch"),
+]
 KINDS = ["keras", "weights", "backup"] + ["checkpoint"] * (BACKEND == "tensorflow")
 OTHER_BACKEND = {"tensorflow": "torch", "torch": "jax", "jax": "tensorflow"}[BACKEND]
 

@@ -7,7 +7,7 @@ from keras import ops
 from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizer import Optimizer
-from keras_demon.optimizers.moments import average, filled_share, moment_slots, second_moment
+from keras_demon.optimizers.moments import average, bias_correction, moment_slots, second_moment
 from keras_demon.registry import register
 from keras_demon.rule import Slots, Values
 from keras_demon.tensors import Tensor
@@ -53,8 +53,7 @@ class Adam(Optimizer):
         return moment_slots(self.amsgrad)
 
     def prepare(self, h: Values) -> None:
-        correction = ops.sqrt(filled_share(h.beta_2, h)) / filled_share(h.beta_1, h)
-        h.corrected_rate = h.learning_rate * correction
+        h.corrected_rate = h.learning_rate * bias_correction(h.beta_1, h.beta_2, h)
 
     def direction(self, m: Tensor, size: Tensor, h: Values) -> Tensor:
         return m / size

@@ -18,6 +18,11 @@ def filled_share(keep: Tensor, h: Values) -> Tensor:
     return 1 - ops.power(keep, h.step)
 
 
+def bias_correction(beta_1: Tensor, beta_2: Tensor, h: Values) -> Tensor:
+    """Adam's, for both moments, as one factor of the rate."""
+    return ops.sqrt(filled_share(beta_2, h)) / filled_share(beta_1, h)
+
+
 def moment_slots(amsgrad: bool) -> dict[str, float]:
     return {"momentum": 0.0, "square": 0.0} | ({"max_square": 0.0} if amsgrad else {})
 

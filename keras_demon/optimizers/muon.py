@@ -11,7 +11,7 @@ from keras_demon.checks import BELOW_ONE, MOMENTUM, NON_NEGATIVE, check_choice, 
 from keras_demon.hyperparameters.declarations import Hyperparameter
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.matrix import MatrixOptimizer
-from keras_demon.optimizers.moments import average, filled_share, moment_slots, summable
+from keras_demon.optimizers.moments import average, bias_correction, moment_slots, summable
 from keras_demon.optimizers.views import View, transposed
 from keras_demon.registry import register
 from keras_demon.rule import Rule, Slots, Values
@@ -30,13 +30,17 @@ def orthogonalised(x: Tensor, steps: int) -> Tensor:
     # that one's rounding errors by 12, so that a GPU's precision allows three at a time.
     at_once = 3 if max(rows, columns) > 1.5 * side else 1
     constant = _A * ops.eye(side, dtype=x.dtype)
+
+    def factor_for(gram: Tensor) -> Tensor:
+        return constant + _B * gram + _C * (gram @ gram)
+
     while steps:
         gram = transposed(x) @ x if tall else x @ transposed(x)
-        product = factor = constant + _B * gram + _C * (gram @ gram)
+        product = factor = factor_for(gram)
         count = steps % at_once or at_once
         for _ in range(count - 1):
             gram = factor @ gram @ factor
-            factor = constant + _B * gram + _C * (gram @ gram)
+            factor = factor_for(gram)
             product = product @ factor if tall else factor @ product
         x, steps = x @ product if tall else product @ x, steps - count
     return x
@@ -125,7 +129,7 @@ class Muon(MatrixOptimizer):
     def prepare(self, h: Values) -> None:
         super().prepare(h)
         h.matrix_rate, h.matrix_momentum = h.learning_rate * h.rms_rate, h.momentum
-        correction = ops.sqrt(filled_share(h.adam_beta_2, h)) / filled_share(h.adam_beta_1, h)
+        correction = bias_correction(h.adam_beta_1, h.adam_beta_2, h)
         h.corrected_rate = h.learning_rate * h.adam_lr_ratio * correction
 
     def rule(self, w: Tensor, g: Tensor, slots: Slots, h: Values) -> tuple[Tensor, Slots]:

@@ -1,5 +1,6 @@
 """What a TensorFlow graph computes, whatever its nodes and functions happen to be called."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,7 +50,7 @@ class Graph:
     def _describe_capture(self, tensor: Any) -> str:
         if tensor.dtype != tf.resource:
             return digest_values(tensor)
-        return f"{tensorflow_internals.variable_spec(tensor)} {tensor.device}"
+        return f"{tensorflow_internals.variable_spec(tensor)} {_as_if_local(tensor.device)}"
 
     def _describe(self, nodes: Any, arguments: list[str], results: list[str]) -> str:
         places = {name: i for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
@@ -64,7 +65,8 @@ class Graph:
             self.draws |= "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
             inputs = [place(each) for each in node.input if not each.startswith("^")]
             after = sorted(place(each) for each in node.input if each.startswith("^"))
-            parts.append((node.op, node.device, inputs, after, list(self._attributes(node))))
+            device = _as_if_local(node.device)
+            parts.append((node.op, device, inputs, after, list(self._attributes(node))))
         return digest_text(repr([parts, list(map(place, results))]))
 
     def _attributes(self, node: Any) -> Iterator[tuple[str, Any]]:
@@ -82,6 +84,11 @@ class Graph:
             results = [function.ret[each.name] for each in function.signature.output_arg]
             self._functions[name] = self._describe(function.node_def, arguments, results)
         return self._functions[name]
+
+
+def _as_if_local(device: str) -> str:
+    """Each worker of a cluster has its own name for the same device."""
+    return re.sub(r"/job:[^/]+/replica:\d+/task:\d+", "/job:localhost/replica:0/task:0", device)
 
 
 def _read(handle: Any, placeholder: Any) -> Any:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -119,6 +120,10 @@ def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_pa
 @pytest.mark.ci
 def test_a_cluster_gives_the_result_of_one_device(command, spawn, free_port, toy, tmp_path):
     run = ("train", toy.plain, *SGDM, "--set", "batch_size=43")  # The last batch has 1 example.
+    command(*run, "--out", tmp_path / "alone")
+    # As on resuming: each worker must find that its model is the one which the folder has seen.
+    (tmp_path / "cluster").mkdir()
+    shutil.copy(tmp_path / "alone" / results.REQUEST, tmp_path / "cluster")
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     workers = [
         spawn(
@@ -127,9 +132,7 @@ def test_a_cluster_gives_the_result_of_one_device(command, spawn, free_port, toy
         )
         for index in range(2)
     ]
-    command(*run, "--out", tmp_path / "alone")
-    for worker in workers:
-        output = worker.communicate(timeout=300)[0]
-        assert worker.returncode == 0, output
+    outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0], "\n".join(outputs)
     assert result(tmp_path / "cluster")["environment"]["devices"] == 2
     assert_same_curves(result(tmp_path / "alone"), result(tmp_path / "cluster"), tolerance=1e-5)

@@ -1,5 +1,6 @@
 import itertools
 
+import keras
 import pytest
 
 import keras_demon
@@ -35,6 +36,15 @@ def test_every_named_grid_has_its_listed_size_and_valid_optimizers():
                 samples[each["optimizer"], key, str(each[key])] = each
     for each in samples.values():
         assert optimizers.make(each, total_steps=100).total_steps == 100
+
+
+def test_weights_that_match_the_pattern_do_not_decay():
+    key, pattern = settings.parse_assignment("exclude_from_weight_decay=bias|gamma")
+    chosen = {"optimizer": "sgd", "learning_rate": 0.5, "weight_decay": 0.5}
+    optimizer = optimizers.make(chosen | {key: settings.check(key, pattern)}, total_steps=1)
+    weights = [keras.Variable(1.0, name=name) for name in ("kernel", "bias", "gamma")]
+    optimizer.apply([keras.ops.zeros(())] * 3, weights)
+    assert [float(weight.numpy()) for weight in weights] == [0.75, 1, 1]
 
 
 def test_padam():

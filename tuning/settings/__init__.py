@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 _COMMON = ("problem", "optimizer", "epochs", "batch_size", "learning_rate", "schedule")
 _FOLLOWERS = ("sync_period", "slow_step_size", "start_averaging", "average_period")
-_SHARED = ("weight_decay", "l2", *CLIPPING, *_FOLLOWERS)
+_SHARED = ("weight_decay", "exclude_from_weight_decay", "l2", *CLIPPING, *_FOLLOWERS)
 
 ARGUMENTS = Path(__file__).with_name("arguments.json")
 # Each optimizer's own keys, with their defaults.
@@ -86,6 +86,7 @@ _RANGES: list[tuple[tuple[str, ...], str, Callable[[Any], bool]]] = [
     (_FLAGS, "true or false", lambda v: isinstance(v, bool)),
     (("start_averaging",), "a whole number", lambda v: type(v) is int and v >= 0),
     (("problem", "optimizer", "preset"), "a name", lambda v: isinstance(v, str)),
+    (("exclude_from_weight_decay",), 'a pattern, as "bias|gamma"', lambda v: isinstance(v, str)),
 ]
 _ANY_OTHER = "a number, at least 0", _number(lambda value: value >= 0)
 KEYS = tuple(dict.fromkeys([*_COMMON, *_SHARED, *_DEFAULTS]))

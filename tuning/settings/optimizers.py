@@ -27,6 +27,8 @@ def make(settings: Settings, total_steps: int) -> Any:
         for key, argument in (("momentum", "{}"), ("final_momentum", "final_{}")):
             if key in arguments:
                 arguments[argument.format(plain.momentum_name)] = arguments.pop(key)
+        if "exclude_from_weight_decay" in arguments:
+            arguments["exclude_from_weight_decay"] = [arguments["exclude_from_weight_decay"]]
         scheduled = {"schedule": "learning_rate", "momentum_schedule": str(plain.momentum_name)}
         for key, argument in scheduled.items():
             if key in settings and settings[key]["name"] != "plateau":

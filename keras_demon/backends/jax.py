@@ -47,15 +47,18 @@ class _Values(Device):
     def choose(self, condition: Tensor, then: Callable[[], T], other: Callable[[], T]) -> T:
         if not isinstance(condition, jax.core.Tracer):
             return super().choose(condition, then, other)
-        before = self.values
+        before, shaped = self.values, None
 
         def branch(action: Callable[[], T]) -> tuple[T, list[Tensor]]:
+            nonlocal shaped
             self.values = list(before)
-            return action(), self.values
+            shaped = action()
+            # Else one branch's column-major result, as LAPACK's, has the other transpose it twice.
+            return jax.tree.map(jax.numpy.ravel, shaped), self.values
 
         branches = (functools.partial(branch, action) for action in (then, other))
-        result, self.values = jax.lax.cond(condition, *branches)
-        return result
+        flat, self.values = jax.lax.cond(condition, *branches)
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), flat, shaped)
 
 
 def _first_device() -> Any:

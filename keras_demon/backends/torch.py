@@ -39,6 +39,7 @@ class _TorchDevice(Device):
         self._jit_compile, self._site, self._copies = target.jit_compile, target.home, copies
         self._tapes: dict[Equations, ListTape] = {}
         self._models: dict[int, list[Tensor]] = {}
+        self._converted: tuple[Any, Site, Any] = None, None, None
         # Going through a Keras variable costs more than updating a small one.
         self.in_place = False
         self.replays = False
@@ -120,10 +121,14 @@ class _TorchDevice(Device):
     def tensors(self, scalars: T) -> T:
         if not self.replays:
             return scalars
-        device = self._site
-        return optree.tree_map(
-            lambda x: x if isinstance(x, np.integer) else as_tensor(x, device), scalars
-        )
+        site = self._site
+        # All matrices of a step bring the same scalars.
+        if self._converted[0] is not scalars or self._converted[1] != site:
+            tensors = optree.tree_map(
+                lambda x: x if isinstance(x, np.integer) else as_tensor(x, site), scalars
+            )
+            self._converted = scalars, site, tensors
+        return self._converted[2]
 
     def equals(self, vector: Any) -> list[int]:
         if not isinstance(vector, np.ndarray):

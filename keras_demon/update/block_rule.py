@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_demon.backends.base import Device, Scalars, T, select
-from keras_demon.rule import Slots, Values
+from keras_demon.rule import Slots, Values, slots_of
 from keras_demon.tensors import Tensor, dtype_of, working_dtype
 from keras_demon.update.blocks import Block
 from keras_demon.update.followers import Followed
@@ -28,6 +28,7 @@ class BlockRule:
     def __init__(self, plan: Plan, block: Block, device: Device) -> None:
         self._block, self._rule, self._device = block, block.kind.rule, device
         self._scales_decay = plan.options.scale_weight_decay
+        self._starts_from_weight = any(callable(x.initial) for x in slots_of(self._rule).values())
         self.decays = block.kind.decays and "weight_decay" in plan.hyperparameters
 
     def __call__(
@@ -35,7 +36,8 @@ class BlockRule:
     ) -> list[Tensor]:
         """The new weight and slots, in the block's precision."""
         h, weight = self._values(values), self._device.cast(weight, self._block.dtype)
-        named = started(self._rule, dict(zip(self._block.slots, slots, strict=True)), weight)
+        named = dict(zip(self._block.slots, slots, strict=True))
+        named = started(self._rule, named, weight) if self._starts_from_weight else named
         new = self._checked(weight, *self._rule.rule(self._decay(weight, h), gradient, named, h))
         if (self._rule.inner if isinstance(self._rule, Followed) else self._rule).skips_idle_rows:
             across = tuple(range(1, len(gradient.shape)))

@@ -33,7 +33,7 @@ from tuning.oracles.climb import SHARE
 app = typer.Typer(help=__doc__)
 
 TASKS, SEARCHES = ("convnet", "transformer", "tabular"), 3
-EPOCHS, FULL_RUNS = 9, 20
+EPOCHS, FULL_RUNS, FRESH_SEEDS = 9, 20, 10
 # Rate, 1 - momentum and decay, each on a log scale.
 SPACE = {"learning_rate": (1e-4, 1e-1), "forgetting": (0.02, 0.3), "decay": (1e-4, 1.0)}
 
@@ -194,7 +194,7 @@ def grid(data_dir: DataDir = None) -> None:
     for name in TASKS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             rows += _beside_grid(name, Search(name, data_dir, 0, folder))
-    print_table("The climb", ["", "", "Best", "Full runs", "Score on 3 seeds"], rows)
+    print_table("The climb", ["", "", "Best", "Full runs", "Score on fresh seeds"], rows)
 
 
 def _beside_grid(name: str, search: Search) -> list[list[Any]]:
@@ -207,7 +207,7 @@ def _beside_grid(name: str, search: Search) -> list[list[Any]]:
         best = search.run(tuning.Tuner, build, oracle=way.split()[0]).get_best_hyperparameters()[0]
         cost, settings = search.epochs / EPOCHS, {x: best[x] for x in ("learning_rate", "momentum")}
         fixed = functools.partial(search.build_demon, **settings)
-        runs = search.run(tuning.Tuner, fixed, executions_per_trial=4).results().runs
+        runs = search.run(tuning.Tuner, fixed, executions_per_trial=FRESH_SEEDS + 1).results().runs
         scores = [run.validation for run in runs if run.seed]
         spread = f"{statistics.mean(scores):.4f} ± {statistics.stdev(scores):.4f}"
         rows.append([name, way, ", ".join(map(str, settings.values())), cost, spread])

@@ -195,7 +195,8 @@ class _Methods:
         # Demon sums its gradients where Adam averages them.
         scale = 0.1 if plain.startswith("demon") else 1.0
         is_adaptive = hasattr(sample, "epsilon") and sample.momentum_name is not None
-        decay: dict[str, Any] = {"weight_decay": self._decay / scale} if is_adaptive else {}
+        is_adam = any(argument.endswith("beta_2") for argument in sample.argument_names())
+        decay: dict[str, Any] = {"weight_decay": self._decay / scale} if is_adam else {}
 
         def make(rate: float) -> Any:
             schedules = keras_demon.schedules

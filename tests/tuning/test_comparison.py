@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -6,7 +9,7 @@ from scipy import stats
 import keras_demon
 import tuning
 from tests.tuning.support import FIT, HELD_OUT, Batches, X, Y, network
-from tuning import results
+from tuning import comparison, results
 from tuning.engine import rates
 from tuning.errors import UsageError
 from tuning.report import ties
@@ -81,6 +84,29 @@ def test_a_stopped_comparison_carries_on_and_leaves_each_method_its_own_schedule
             np.testing.assert_allclose(run.curves["learning_rate"], expected, rtol=1e-5)
     assert set(found.table.verdict) == {"best", "too few seeds to tell"}
     assert (len(found.callbacks("yours")), len(found.callbacks("mine"))) == (1, 0)
+
+
+def test_only_adams_family_gets_the_models_weight_decay():
+    decays = {"adamw-cosine": 0.2, "muon": 0.2, "demon-soap": 2.0, "rmsprop": None, "sgdm": None}
+    methods = comparison._Methods(lambda: network(keras.optimizers.AdamW(1e-3, 0.2)), list(decays))
+    found = {name: make(1e-3).get_config()["weight_decay"] for name, make in methods.makers.items()}
+    assert found == pytest.approx(decays)
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.ci
+def test_a_chief_and_a_worker_find_what_one_process_finds(spawn, free_port, tmp_path, monkeypatch):
+    script = Path(__file__).with_name("user_comparison.py")
+    compare = runpy.run_path(str(script))["compare"]
+    cluster = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": str(free_port())}
+    chief = spawn(script, tmp_path / "spread", KERASTUNER_TUNER_ID="chief", **cluster)
+    alone = compare(tmp_path / "alone")
+    for name, value in {**cluster, "KERASTUNER_TUNER_ID": "worker"}.items():
+        monkeypatch.setenv(name, value)
+    assert compare(tmp_path / "spread") is None
+    output = chief.communicate(timeout=300)[0]
+    assert chief.returncode == 0, output
+    assert alone.verdict in output and alone.code in output
 
 
 @pytest.mark.parametrize(

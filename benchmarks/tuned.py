@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import keras_tuner
@@ -37,6 +37,8 @@ EPOCHS, FULL_RUNS, FRESH_SEEDS = 9, 20, 10
 # Rate, 1 - momentum and decay, each on a log scale.
 SPACE = {"learning_rate": (1e-4, 1e-1), "forgetting": (0.02, 0.3), "decay": (1e-4, 1.0)}
 
+History: TypeAlias = list[tuple[float, float]]
+
 
 class Search:
     """One search of one task. Its `history` has the seconds and the score of each trial."""
@@ -48,7 +50,7 @@ class Search:
         self.fit = {"x": x, "y": y, "batch_size": self.task.batch_size, "verbose": 0}
         self.fit |= {"epochs": EPOCHS, "steps_per_epoch": self.steps, "validation_batch_size": 500}
         self.fit["validation_data"] = tuple(x[: len(x) // 2] for x in self.task.validation)
-        self.history: list[tuple[float, float]] = []
+        self.history: History = []
         self.epochs, self.began = 0.0, time.perf_counter()
 
     def record(self, score: float | None, epochs: float) -> bool:
@@ -139,7 +141,7 @@ OURS: dict[str, Callable[[Search], Any]] = {
 }
 
 
-def _search(name: str, method: str, seed: int, data_dir: Path | None) -> list[tuple[float, float]]:
+def _search(name: str, method: str, seed: int, data_dir: Path | None) -> History:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         keras.utils.set_random_seed(seed)
         search = Search(name, data_dir, seed, folder)
@@ -166,24 +168,40 @@ def race(names: list[str], data_dir: DataDir = None, out: Path = Path("runs/tune
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(work, os.sched_getaffinity(0)))
-    for name in names:
-        histories = {x: [done[name, x, seed] for seed in range(SEARCHES)] for x in PEERS | OURS}
-        finals = {x: [min(s for _, s in each) for each in own] for x, own in histories.items()}
-        target = statistics.median(itertools.chain(*map(finals.__getitem__, PEERS)))
-        rows = [
-            [
-                method,
-                statistics.median(_seconds_to(target, each) for each in own),
-                statistics.median(each[-1][0] for each in own),
-                f"{statistics.median(finals[method]):.4g}",
-            ]
-            for method, own in histories.items()
+    seconds = [
+        _show_race(name, {x: [done[name, x, i] for i in range(SEARCHES)] for x in PEERS | OURS})
+        for name in names
+    ]
+    rows = []
+    for method in OURS:
+        ratios = [min(each[peer] for peer in PEERS) / each[method] for each in seconds]
+        rows.append([method, *ratios, math.prod(ratios) ** (1 / len(ratios))])
+    print_table("The fastest peer's seconds over ours", ["", *names, "geometric mean"], rows)
+
+
+def _show_race(name: str, histories: dict[str, list[History]]) -> dict[str, float]:
+    """Returns each method's median seconds to the target."""
+    finals = {x: [min(s for _, s in each) for each in own] for x, own in histories.items()}
+    target = statistics.median(itertools.chain(*map(finals.__getitem__, PEERS)))
+    seconds = {
+        method: statistics.median(_seconds_to(target, each) for each in own)
+        for method, own in histories.items()
+    }
+    rows = [
+        [
+            method,
+            seconds[method],
+            statistics.median(each[-1][0] for each in own),
+            f"{statistics.median(finals[method]):.4g} ({min(finals[method]):.4g} at best)",
         ]
-        header = ["", "Seconds to the target", "Seconds in all", "Final score"]
-        print_table(f"{name}: the target is {target:.4g}", header, rows)
+        for method, own in histories.items()
+    ]
+    header = ["", "Seconds to the target", "Seconds in all", "Final score"]
+    print_table(f"{name}: the target is {target:.4g}", header, rows)
+    return seconds
 
 
-def _seconds_to(target: float, history: list[tuple[float, float]]) -> float:
+def _seconds_to(target: float, history: History) -> float:
     return next((seconds for seconds, score in history if score <= target), math.inf)
 
 

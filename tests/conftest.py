@@ -42,6 +42,10 @@ def small_collections():
     gc.set_threshold(50_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", default="1/1", help="K/N runs every Nth test, from the Kth.")
+
+
 def runs_here(item):
     if only := item.get_closest_marker("backend"):
         return BACKEND in only.args
@@ -60,5 +64,7 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker("slow")
     wants_slow = bool({"slow", "ci"} & set(re.findall(r"\w+", config.option.markexpr)))
     chosen = {i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))}
+    part, parts = map(int, config.getoption("part").split("/"))
+    chosen = set([item for item in items if item in chosen][part - 1 :: parts])
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]

@@ -60,10 +60,16 @@ def by_loop(strategy, name, options, wrap=tf.function):
         model.optimizer.apply(tape.gradient(loss, weights), weights)
 
     step = wrap(lambda batch: strategy.run(replica_step, batch))
-    data = tf.data.Dataset.from_tensor_slices(examples(4 * UNEVEN_BATCH)).batch(UNEVEN_BATCH)
-    for batch in strategy.experimental_distribute_dataset(data):
-        step(batch)
+    # No distributed data set: closing its iterator can take TensorFlow a minute.
+    for rows in np.arange(4 * UNEVEN_BATCH).reshape(4, -1):
+        shares = np.array_split(rows, strategy.num_replicas_in_sync)
+        step(strategy.experimental_distribute_values_from_function(_batch_of(shares)))
     return model
+
+
+def _batch_of(shares):
+    arrays = examples(4 * UNEVEN_BATCH)
+    return lambda own: tuple(tf.constant(x[shares[own.replica_id_in_sync_group]]) for x in arrays)
 
 
 @functools.cache

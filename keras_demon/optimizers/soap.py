@@ -11,6 +11,7 @@ from keras_demon.checks import check_count
 from keras_demon.optimizers.adam import Adam
 from keras_demon.optimizers.demon_adam import DemonAdam
 from keras_demon.optimizers.matrix import MatrixOptimizer
+from keras_demon.optimizers.moments import filled_share
 from keras_demon.optimizers.views import View, transposed
 from keras_demon.registry import register
 from keras_demon.rule import Rule, Slot, Slots, Values
@@ -18,6 +19,7 @@ from keras_demon.tensors import Tensor
 
 _AXES = {"left": -2, "right": -1}
 _LARGEST_GRADIENT = 1e12  # Its square, summed over a matrix, is still a float32.
+_LONGEST_STEP = 3  # After a refresh, in steps of a gradient that never changes.
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class _InEigenbasis(Rule):
             grams[side] = gram + h.beta_2 * slots[f"{side}_gram"]  # Its scale does not matter.
         bases, moments = h.every(
             self.period,
-            functools.partial(_refresh, grams, bases, moments),
+            functools.partial(_refresh, grams, bases, moments, h.momentum_limit),
             (bases, moments),
             first=lambda: ({side: _eigenvectors(x) for side, x in grams.items()}, moments),
         )
@@ -83,7 +85,7 @@ def _eigenvectors(gram: Tensor) -> Tensor:
     return ops.eigh(ops.where(ops.isnan(shifted), ops.zeros_like(shifted), shifted))[1]
 
 
-def _refresh(grams: Slots, bases: Slots, moments: Slots) -> tuple[Slots, Slots]:
+def _refresh(grams: Slots, bases: Slots, moments: Slots, limit: Tensor) -> tuple[Slots, Slots]:
     """One round of power iteration. The momentum turns with the basis, and squares keep theirs."""
     new = {}
     for side, old in bases.items():
@@ -98,7 +100,9 @@ def _refresh(grams: Slots, bases: Slots, moments: Slots) -> tuple[Slots, Slots]:
             else _sorted(x, order, _AXES[side])
             for name, x in moments.items()
         }
-    return new, moments
+    # Over an idle unit's squares, which are near 0, turned momentum could make a step of any size.
+    most = limit * ops.sqrt(moments["square"])
+    return new, moments | {"momentum": ops.maximum(ops.minimum(moments["momentum"], most), -most)}
 
 
 def _sorted(x: Tensor, order: Tensor, axis: int) -> Tensor:
@@ -123,6 +127,10 @@ class _Soap(MatrixOptimizer):
         sides = (x for x, axis in _AXES.items() if view.shape[axis] <= self.max_precondition_dim)
         return _InEigenbasis(view, tuple(sides), self.precondition_frequency, self)
 
+    def steady_momentum(self, h: Values) -> Tensor:
+        """The momentum of a gradient that is always 1."""
+        raise NotImplementedError
+
     def prepare(self, h: Values) -> None:
         super().prepare(h)
         # A matrix's first gradient only gives it a basis, so its moments are one step younger.
@@ -130,6 +138,8 @@ class _Soap(MatrixOptimizer):
         younger = Values(**vars(h) | {"step": h.step - h.has_basis})
         super(MatrixOptimizer, self).prepare(younger)  # Its rate is warmed up already.
         vars(h).update({f"basis_{name}": getattr(younger, name) for name in _corrections(younger)})
+        steady_root = ops.sqrt(filled_share(h.beta_2, younger))
+        h.momentum_limit = _LONGEST_STEP * self.steady_momentum(younger) / steady_root
 
 
 @register("soap")
@@ -142,7 +152,8 @@ class SOAP(_Soap, Adam):
 
     A matrix's first gradient only fills `L` and `R`. A side that is longer than
     `max_precondition_dim` is not rotated. Biases, norms and embeddings get AdamW: see
-    `matrix_shapes`.
+    `matrix_shapes`. Unlike the paper's, it clips the momentum at each refresh of the bases, to what
+    makes three times a steady gradient's step.
 
     Args:
         precondition_frequency: The number of updates between two refreshes of the bases.
@@ -168,6 +179,9 @@ class SOAP(_Soap, Adam):
         super().__init__(
             learning_rate, beta_1, beta_2, epsilon, weight_decay=weight_decay, **kwargs
         )
+
+    def steady_momentum(self, h: Values) -> Tensor:
+        return filled_share(h.beta_1, h)
 
 
 @register("demon-soap")
@@ -196,3 +210,6 @@ class DemonSOAP(_Soap, DemonAdam):
         super().__init__(
             learning_rate, beta_1, beta_2, epsilon, warmup_steps=warmup_steps, **kwargs
         )
+
+    def steady_momentum(self, h: Values) -> Tensor:
+        return 1 / (1 - h.beta_1)

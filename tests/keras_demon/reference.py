@@ -164,6 +164,16 @@ def soap(inner, s, g, t, progress, max_precondition_dim, precondition_frequency,
             order = np.argsort(-np.diag(old.T @ gram @ old))
             s["s"], s["top"] = (np.take(s[name], order, side) for name in ("s", "top"))
             s[f"basis{side}"] = np.linalg.qr(gram @ old[:, order])[0]
+    if t > 1 and (t - 1) % precondition_frequency == 0:
+        p, q = (s.get(f"basis{side}", np.eye(size)) for side, size in enumerate(matrix.shape))
+        beta = arguments.get("beta_1", 0.9)
+        if inner is adam:
+            steady = 1 - beta ** (t - 1)
+        else:
+            ends = beta, arguments.get("final_beta_1", 0), arguments.get("delay", 0)
+            steady = 1 / (1 - demon(*ends, progress))
+        most = 3 * steady * np.sqrt(s["s"] / (1 - arguments["beta_2"] ** (t - 1)))
+        s["m"] = p @ np.clip(p.T @ s["m"] @ q, -most, most) @ q.T
     return change.reshape(shape)
 
 

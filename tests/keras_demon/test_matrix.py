@@ -94,6 +94,21 @@ def test_soaps_bases_stay_orthogonal_and_find_the_eigenvectors_at_any_shape():
 
 
 @pytest.mark.slow_on("jax")
+@pytest.mark.parametrize(("kind", "rate"), [(keras_demon.SOAP, 1.0), (keras_demon.DemonSOAP, 0.1)])
+def test_units_that_sleep_and_wake_make_no_long_step(kind, rate):
+    """At these rates, a gradient that never changes moves each number by 1."""
+    generator, batches = np.random.default_rng(0), []
+    for step in range(120):
+        if step % 7 == 0:
+            inputs, outputs = generator.random((2, 24)) < [[0.5], [0.1]]
+        x, error = generator.normal(size=(2, 4, 24))
+        batches.append([np.float32((x * inputs).T @ (error * outputs))])
+    optimizer = kind(rate, weight_decay=None, total_steps=10**6)
+    steps = np.diff(list(run(optimizer, variables(arrays(0, [(24, 24)])), batches)), axis=0)
+    assert 0.1 < np.sqrt(np.mean(steps**2, axis=(1, 2, 3))).max() < 1
+
+
+@pytest.mark.slow_on("jax")
 @pytest.mark.parametrize("kind", [keras_demon.DemonSOAP, keras_demon.DemonMuon])
 def test_a_huge_gradient_leaves_a_matrix_finite_and_nan_raises_nothing(kind):
     shapes = [(5, 12)]

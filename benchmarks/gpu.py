@@ -131,7 +131,7 @@ def conformance(sitting: Sitting) -> None:
     # The rules' numbers come first, in case time runs out.
     files = (ROOT / "tests/keras_demon/conformance").glob("test_*.py")
     ordered = sorted(files, key=lambda path: (path.stem != "test_updates", path))
-    chosen = ["-k", "sgdm"] if sitting.rehearsal else []
+    chosen = ["-k", "sgdm"] if sitting.rehearsal else ["-m", "ci or not slow"]
     sys.exit(pytest.main(["-q", "--tb=short", *chosen, *map(str, ordered)], [_Recorder(sitting)]))
 
 

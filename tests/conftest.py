@@ -9,6 +9,7 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 BACKEND = os.environ["KERAS_BACKEND"]
+JAXS_OWN_CODE = {"conformance", "distribution", "loop"}  # The folders that test it.
 # A GPU would multiply in TF32, whose rounding is far beyond the tests' tolerances.
 os.environ.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
 
@@ -54,14 +55,26 @@ def runs_here(item):
 
 def is_slow_here(item):
     named = any(BACKEND in marker.args for marker in item.iter_markers("slow_on"))
-    return named or item.get_closest_marker("ci") is not None
+    return named or item.get_closest_marker("slow") is not None
+
+
+def is_left_to_ci(item):
+    # JAX compiles the most, and the other two backends run the shared tests by default.
+    is_shared = item.get_closest_marker("every_backend") and not item.get_closest_marker("backend")
+    if BACKEND == "jax" and is_shared and item.path.parent.name not in JAXS_OWN_CODE:
+        return True
+    return any(BACKEND in (marker.args or [BACKEND]) for marker in item.iter_markers("long"))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the markers.
 def pytest_collection_modifyitems(config, items):
     """Keras fixes its backend at import, so each process runs that backend's tests alone."""
-    for item in filter(is_slow_here, items):
-        item.add_marker("slow")
+    for item in items:
+        if is_slow_here(item):
+            item.add_marker("slow")
+        elif is_left_to_ci(item):
+            item.add_marker("slow")
+            item.add_marker("ci")
     wants_slow = bool({"slow", "ci"} & set(re.findall(r"\w+", config.option.markexpr)))
     chosen = {i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))}
     part, parts = map(int, config.getoption("part").split("/"))

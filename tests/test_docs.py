@@ -86,6 +86,7 @@ def test_the_jax_example(run):
     run(DISTRIBUTION, "jax")
 
 
+@pytest.mark.long
 def test_the_workers_example(tmp_path):
     start = f"import os\nos.chdir({str(tmp_path)!r})\n{GIVEN}"
     (code,) = blocks(DISTRIBUTION, marker="workers")

@@ -33,7 +33,7 @@ def backbone(tmp_path_factory):
     return path
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_fine_tuning_ends_with_a_model_whose_decay_is_over(backbone, tmp_path):
     finish(start_python("examples/fine_tune.py", backbone, "--out", tmp_path, "--epochs", 2))
     optimizer = keras.saving.load_model(tmp_path / "model.keras").optimizer
@@ -41,7 +41,7 @@ def test_fine_tuning_ends_with_a_model_whose_decay_is_over(backbone, tmp_path):
     assert optimizer.get_config()["learning_rate"] == pytest.approx(1e-4)
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_killed_gan_carries_on_both_decays(tmp_path):
     command = "examples/gan.py", "--epochs", 12, "--out", tmp_path
     kill_at("Epoch 3/12", *command)
@@ -55,7 +55,7 @@ def test_a_killed_gan_carries_on_both_decays(tmp_path):
     assert (tmp_path / "samples.png").exists()
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_killed_search_resumes_and_has_a_report(backbone, tmp_path):
     folder = tmp_path / "search"
     command = "examples/search.py", backbone, "--out", folder

@@ -218,6 +218,7 @@ def test_demon_on_plateau_holds_decays_and_stops(scores, steps):
 @pytest.mark.parametrize("break_at", [3, 5])
 @pytest.mark.parametrize("kind", [DecayOnPlateau, DemonOnPlateau])
 @pytest.mark.slow_on("jax")
+@pytest.mark.long("tensorflow")
 def test_plateau_state_survives_a_resume(tmp_path, kind, break_at):
     def attempt(folder, break_at=None):
         callback = kind("score", patience=2, mode="min")

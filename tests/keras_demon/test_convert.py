@@ -30,6 +30,7 @@ def steady_step(optimizer, gradient):
         (lambda: stock.AdamW(stock.schedules.ExponentialDecay(0.1, 100, 0.5), 0.5), {}),
     ],
 )
+@pytest.mark.long("tensorflow")
 def test_the_twin_starts_with_the_originals_steps_and_weight_decay(make, arguments):
     original = make()
     original.exclude_from_weight_decay(var_names=["w1"])

@@ -47,6 +47,7 @@ def built(optimizer, values):
 
 @every_kind
 @pytest.mark.slow_on("jax")
+@pytest.mark.long("tensorflow")
 def test_a_run_goes_on_in_another_optimizer(make, tmp_path):
     batches = gradient_batches(6)
     first, weights = built(make(0.01), arrays(0))

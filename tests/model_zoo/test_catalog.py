@@ -85,6 +85,7 @@ def test_parameter_counts_that_depend_on_the_data(name, real):
         for name in model_zoo.names()
     ],
 )
+@pytest.mark.long("tensorflow")
 def test_trains_evaluates_without_side_effects_and_reloads(name, write, tmp_path):
     problem = model_zoo.get(name)
     if name == "cifar10-ncsn":

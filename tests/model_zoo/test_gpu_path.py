@@ -26,7 +26,7 @@ ALIKE = {"stl10-wrn16-8", "tinyimagenet-resnet56", "cifar100-vgg16"}
 def marks(name):
     if name in ALIKE and keras.config.backend() != "tensorflow":
         return [pytest.mark.slow]
-    return [] if name == "mnist-vae" else [pytest.mark.ci]
+    return [] if name == "mnist-vae" else [pytest.mark.long]
 
 
 each_problem = pytest.mark.parametrize(

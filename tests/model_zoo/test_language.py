@@ -69,6 +69,7 @@ def test_fit_carries_state_until_it_is_cleared(loss, divisor):
     assert model.fit(*SPLIT, STREAMS, 2, verbose=0, **options).history["loss"] == [expected] * 2
 
 
+@pytest.mark.long
 def test_replicas_carry_their_own_streams():
     import tensorflow as tf
 

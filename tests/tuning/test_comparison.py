@@ -28,6 +28,7 @@ def as_fitted(optimizer, seed, *data, callbacks=(), **fit):
 
 @pytest.mark.every_backend
 @pytest.mark.slow_on("jax")
+@pytest.mark.long
 def test_the_verdict_the_model_the_optimizer_and_the_code_agree_with_fit(tmp_path, trained):
     fit, test = FIT | {"epochs": 4, "shuffle": False}, (X[:9], -Y[:9])
     own = {"optimizers": ["demon-adam"], "seeds": 2, "test_data": test, "directory": tmp_path}
@@ -59,6 +60,7 @@ def test_the_verdict_the_model_the_optimizer_and_the_code_agree_with_fit(tmp_pat
     assert again.table.equals(table)
 
 
+@pytest.mark.long
 def test_a_stopped_comparison_carries_on_and_leaves_each_method_its_own_schedule(
     tmp_path, trained, interrupt
 ):
@@ -94,7 +96,7 @@ def test_only_adams_family_gets_the_models_weight_decay():
 
 
 @pytest.mark.backend("torch")
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_chief_and_a_worker_find_what_one_process_finds(spawn, free_port, tmp_path, monkeypatch):
     script = Path(__file__).with_name("user_comparison.py")
     compare = runpy.run_path(str(script))["compare"]

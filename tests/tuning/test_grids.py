@@ -26,6 +26,7 @@ def crossed(*axes):
     return sorted(itertools.product(*([results.show(value) for value in axis] for axis in axes)))
 
 
+@pytest.mark.long
 def test_every_named_grid_has_its_listed_size_and_valid_optimizers():
     samples = {}
     for grid in NAMED.values():

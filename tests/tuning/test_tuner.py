@@ -257,7 +257,7 @@ def files(folder):
 
 
 @on_torch
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_killed_search_resumes_as_chief_and_worker(
     spawn, free_port, tmp_path, monkeypatch, trained
 ):

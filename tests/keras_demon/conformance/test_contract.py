@@ -40,6 +40,7 @@ def expected(cls, start, batches, rates=None, decays=None):
 
 @every_stand_in
 @pytest.mark.parametrize("multiplied", [False, True])
+@pytest.mark.long("tensorflow", "jax")
 def test_steps_with_weight_decay_idle_rows_and_missing_gradients(cls, multiplied):
     start, batches = arrays(0, MIXED), gradient_batches(6, MIXED)
     batches[0][4] = None  # Its slots must start at its own first step.

@@ -39,12 +39,13 @@ OPTIONS = {
 
 
 def with_options(test):
-    """All options for one optimizer, and one for each other. The rest is slow."""
+    """All options for one optimizer. Each other has one in CI, and the rest are slow."""
+    others = {True: pytest.mark.long("tensorflow", "jax"), False: pytest.mark.slow}
     cases = [
-        pytest.param(name, options, marks=[] if quick else pytest.mark.slow)
+        pytest.param(name, options, marks=[] if name == "demon-adam" else others[is_its_turn])
         for i, name in enumerate(CLASS_NAMES)
         for j, options in enumerate(OPTIONS)
-        for quick in [name == "demon-adam" or j == i % len(OPTIONS)]
+        for is_its_turn in [j == i % len(OPTIONS)]
     ]
     return pytest.mark.parametrize(("name", "options"), cases)(test)
 
@@ -195,6 +196,7 @@ def on_device(index, values):
 @pytest.mark.every_backend
 @every_class
 @pytest.mark.parametrize("places", [(0, 1), (1, 1), (1, 2)], ids=str)
+@pytest.mark.long("tensorflow", "jax")
 def test_weights_on_other_devices_than_the_optimizer(name, places, monkeypatch):
     options = {"global_clipnorm": 30, "gradient_accumulation_steps": 2, "use_ema": True}
     arguments = ARGUMENTS | (options if places == (1, 2) else {})

@@ -20,6 +20,7 @@ from tests.keras_demon.support import (
 pytestmark = [
     pytest.mark.every_backend,
     pytest.mark.xdist_group("resume"),
+    pytest.mark.long,
     pytest.mark.slow_on("jax", "torch"),
 ]
 KINDS = ["keras", "weights", "backup"] + ["checkpoint"] * (BACKEND == "tensorflow")

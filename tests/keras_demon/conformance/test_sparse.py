@@ -54,8 +54,8 @@ def expected(name, dtype="float32", **arguments):
     ("mode", "arguments"),
     [
         ("eager", {"loss_scale_factor": 2.0}),
-        ("graph", {"weight_decay": 0.5, "clipvalue": 0.5}),
-        ("graph", {"clipnorm": 2.0}),
+        pytest.param("graph", {"weight_decay": 0.5, "clipvalue": 0.5}, marks=pytest.mark.long),
+        pytest.param("graph", {"clipnorm": 2.0}, marks=pytest.mark.long),
         ("xla", {"global_clipnorm": 5.0, "loss_scale_factor": 2.0}),
     ],
 )

@@ -193,6 +193,7 @@ def test_reset_and_new_values_equal_a_new_optimizer(name):
 
 
 @pytest.mark.parametrize("accumulation", [None, 2])
+@pytest.mark.long("jax")
 def test_float8_scales_are_overwritten_as_stock_keras_does(accumulation):
     def steps(kind):
         weights = variables(arrays(0))

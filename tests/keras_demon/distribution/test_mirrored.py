@@ -182,6 +182,7 @@ def test_mixed_float16_trains_on_when_only_the_second_replica_overflows(inner):
 
 
 @pytest.mark.parametrize("large_from", [2**20, 4000], ids=["selecting", "branching"])
+@pytest.mark.long
 def test_a_sum_that_is_not_finite_changes_nothing_on_any_replica(large_from, monkeypatch):
     monkeypatch.setattr("keras_demon.update.blocks.APART_FROM", large_from)
     strategy = mirrored(2)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tests.keras_demon.distribution import worker
 from tests.keras_demon.distribution.training import on_one_device
 
-pytestmark = pytest.mark.xdist_group("workers")
+pytestmark = [pytest.mark.xdist_group("workers"), pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,6 @@ def test_loss_scaling(folder):
     assert_close(on_both(folder, "scaled"), [alone] * 2)
 
 
-@pytest.mark.ci
 def test_a_killed_job_resumes_at_the_right_point_of_the_decay(folder):
     output = finish(*start_cluster("-m", worker.__name__, folder, "resume"))
     assert output.count("trained epochs [2, 3]") == 2

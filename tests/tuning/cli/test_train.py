@@ -50,6 +50,7 @@ def test_one_seed_gives_one_result(command, toy, tmp_path):
     assert result(tmp_path / "a")["test"] != result(tmp_path / "c")["test"]
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_unbroken_result(command, spawn, toy, tmp_path):
     plateau = ("--set", 'schedule={name="plateau", patience=2, factor=0.5}', "--holdout")
     run = (
@@ -107,6 +108,7 @@ def test_several_devices_give_the_result_of_one(command, toy, tmp_path):
 
 
 @pytest.mark.parametrize("problem", ["own_step", "compiled"])
+@pytest.mark.long
 def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_path, problem):
     # Batches of 18 divide among 3 devices, and the last one, of 4, does not.
     run = ("--optimizer", "sgd", "--set", "batch_size=18", "--epochs", 2, "--learning-rate")
@@ -117,7 +119,7 @@ def test_several_devices_keep_a_models_own_step_and_its_xla(command, toy, tmp_pa
     assert_same_curves(result(tmp_path / "1"), result(tmp_path / "3"), tolerance=1e-5)
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_cluster_gives_the_result_of_one_device(command, spawn, free_port, toy, tmp_path):
     run = ("train", toy.plain, *SGDM, "--set", "batch_size=43")  # The last batch has 1 example.
     command(*run, "--out", tmp_path / "alone")

@@ -42,6 +42,7 @@ def files(folder):
 
 @pytest.mark.every_backend
 @pytest.mark.slow_on("jax")
+@pytest.mark.long("tensorflow")
 def test_a_trial_equals_the_same_run_alone(command, grid_file, toy, tmp_path, trained, compiled):
     assert command("tune", grid_file(TABLE_6), "--seeds", 2, "--out", tmp_path / "grid").code == 0
     runs = results.read(tmp_path / "grid").runs
@@ -167,7 +168,7 @@ def test_a_value_that_only_the_library_can_judge_is_refused_first(command, grid_
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_killed_workers_run_goes_to_another(
     command, spawn, free_port, grid_file, tmp_path, monkeypatch
 ):

@@ -124,6 +124,7 @@ ROUNDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in rang
 
 
 @pytest.mark.parametrize("round", ROUNDS)
+@pytest.mark.long("tensorflow")
 def test_after_any_one_change_a_used_folder_gives_what_a_fresh_one_gives(make, round):
     """A walk of one change at a time. Four rounds turn each dial once."""
     draw = random.Random(f"{BACKEND} {round}")

@@ -32,6 +32,7 @@ app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=F
 ROOT = Path(__file__).parents[1]
 SHAPES = ("resnet56", "lstm", "transformer")
 VAE_EPOCHS = 5
+TEST_PROCESSES = 12  # Each takes its own share of the card's memory.
 DONE, FAILED, CUT_OFF = "done", "failed", "out of time"
 
 
@@ -76,7 +77,7 @@ def device(sitting: Sitting) -> None:
     sitting.write("device", **found, rehearsal=sitting.rehearsal, real_data=bool(sitting.data_dir))
     if not (found["accelerators"] or sitting.rehearsal):
         sys.exit(f"Keras on {found['backend']} finds no GPU. To try a CPU, pass --rehearse.")
-    needed = ["pytest", "keras_tuner", "sklearn", *["optax"] * (found["backend"] == "jax")]
+    needed = ["xdist", "keras_tuner", "sklearn", *["optax"] * (found["backend"] == "jax")]
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         sys.exit(f"Cannot import {', '.join(missing)}. docs/gpu.md says what to install.")
 
@@ -115,8 +116,8 @@ class _Recorder:
     def __init__(self, sitting: Sitting) -> None:
         self.sitting = sitting
 
-    def pytest_collection_finish(self, session: Any) -> None:
-        self.sitting.write("collected", tests=len(session.items))
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self.sitting.write("collected", tests=len(ids))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.when == "call" or not report.passed:
@@ -132,7 +133,9 @@ def conformance(sitting: Sitting) -> None:
     files = (ROOT / "tests/keras_demon/conformance").glob("test_*.py")
     ordered = sorted(files, key=lambda path: (path.stem != "test_updates", path))
     chosen = ["-k", "sgdm"] if sitting.rehearsal else ["-m", "ci or not slow"]
-    sys.exit(pytest.main(["-q", "--tb=short", *chosen, *map(str, ordered)], [_Recorder(sitting)]))
+    # Compiling is most of the time, and is the CPU's work.
+    options = ["-q", "--tb=short", "-n", "logical", f"--maxprocesses={TEST_PROCESSES}"]
+    sys.exit(pytest.main([*options, *chosen, *map(str, ordered)], [_Recorder(sitting)]))
 
 
 class Stage(NamedTuple):
@@ -260,7 +263,8 @@ def _of_tests(records: dict[str, list[dict[str, Any]]]) -> str:
     # A test that passes and then fails in its teardown has two records.
     outcomes = {test["name"]: test["outcome"] for test in records["test"]}
     counts = collections.Counter(outcomes.values())
-    counts["not reached"] = sum(x["tests"] for x in records["collected"]) - len(outcomes)
+    collected = max((x["tests"] for x in records["collected"]), default=0)  # By each process.
+    counts["not reached"] = collected - len(outcomes)
     return ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
 
 

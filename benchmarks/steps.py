@@ -25,8 +25,13 @@ from keras_demon.schedules import Linear, warmup
 app = typer.Typer(help=__doc__)
 
 DECAY, SEEDS = 0.01, (1, 2, 3)
+RATES, LENGTHS = (1e-4, 3e-4, 1e-3, 3e-3), (1, 20)  # Of `rates`, with lengths in full runs.
 BASELINE = "AdamW + cosine"
 Maker = Callable[[float, int], Any]  # From a rate on AdamW's scale, and the number of steps.
+
+
+def _rate(rung: int) -> float:
+    return 0.008 * 2.0**rung
 
 
 def cosine(rate: float, steps: int) -> Any:
@@ -72,8 +77,7 @@ class Trainer:
         self._file.touch()
         self._scores = dict(map(json.loads, self._file.read_text().splitlines()))
 
-    def score(self, method: str, make: Maker, rung: int, steps: int, seed: int) -> float:
-        rate = 0.008 * 2.0**rung
+    def score(self, method: str, make: Maker, rate: float, steps: int, seed: int) -> float:
         key = f"{method}; rate {rate}; {steps} steps; seed {seed}"
         if key not in self._scores:
             model, task = self._model(make(rate, steps), seed), self.task
@@ -99,11 +103,14 @@ class Trainer:
 
     def tuned(self, method: str, make: Maker, steps: int, rung: int) -> tuple[int, float]:
         """The rung that beats both its neighbours, and its mean score on the fresh seeds."""
-        score = functools.partial(self.score, method, make, steps=steps, seed=0)
+
+        def score(rung: int, seed: int = 0) -> float:
+            return self.score(method, make, _rate(rung), steps, seed)
+
         for way in (1, -1):
             while score(rung + way) < score(rung):
                 rung += way
-        return rung, statistics.mean(self.score(method, make, rung, steps, x) for x in SEEDS)
+        return rung, statistics.mean(score(rung, seed) for seed in SEEDS)
 
     def steps_to_target(self, method: str) -> float:
         """As a share of the full run. It is interpolated between budgets a factor of 2 apart."""
@@ -184,7 +191,23 @@ def defaults(
         for change in changes:
             make = _demon(kind, **json.loads(change))
             rung, score = trainer.tuned(f"{optimizer} {change}", make, trainer.task.steps, rung)
-            print(f"{name}; {change}: {score:.4f} at {0.008 * 2.0**rung}", flush=True)
+            print(f"{name}; {change}: {score:.4f} at {_rate(rung)}", flush=True)
+
+
+@app.command()
+def rates(optimizer: str, data_dir: DataDir = None, out: Path = Path("runs/steps")) -> None:
+    """How far each rate ends above the best, in short and long runs of the other tasks."""
+    kind, rows = keras_demon.registry.class_of(optimizer), []
+
+    def make(rate: float, steps: int) -> Any:
+        return kind(rate, total_steps=steps)
+
+    for name in tasks.FOR_DEFAULTS:
+        trainer = Trainer(name, data_dir, out)
+        for steps in (length * trainer.task.steps for length in LENGTHS):
+            scores = [trainer.score(optimizer, make, rate, steps, 0) for rate in RATES]
+            rows.append([name, steps, *(f"{score / min(scores) - 1:.1%}" for score in scores)])
+    print_table(optimizer, ["Task", "Steps", *map(str, RATES)], rows)
 
 
 if __name__ == "__main__":

@@ -171,6 +171,12 @@ def classifier(data_dir: Path | None) -> Task:
     return Task(lambda: _dense(100, [96, 96], 10), CLASSES, x, y, 8000, 800, 64)
 
 
+def wide_autoencoder(data_dir: Path | None) -> Task:
+    x = _images(FASHION_MNIST, data_dir)[0].reshape(-1, 784)
+    hidden = [384, 96, 16, 96, 384]
+    return Task(lambda: _dense(784, hidden, 784, "sigmoid"), "mse", x, x, 4000, 400, 64)
+
+
 REPORTED: dict[str, Callable[[Path | None], Task]] = {
     "convnet": convnet,
     "transformer": transformer,
@@ -178,4 +184,9 @@ REPORTED: dict[str, Callable[[Path | None], Task]] = {
     "tabular": tabular,
     "fine-tuning": fine_tuning,
 }
-FOR_DEFAULTS = {"colour-convnet": colour_convnet, "recurrent": recurrent, "classifier": classifier}
+FOR_DEFAULTS = {
+    "colour-convnet": colour_convnet,
+    "recurrent": recurrent,
+    "classifier": classifier,
+    "wide-autoencoder": wide_autoencoder,
+}

@@ -183,7 +183,9 @@ def host_reads(package=None):
         import torch
 
         watchers += [_watching(torch.Tensor, name, notice) for name in ("numpy", "tolist")]
-        watchers.append(_each_torch_operation(lambda x: "_local_scalar" in x.__name__ and notice()))
+        watchers.append(
+            _each_torch_operation(lambda x, _: "_local_scalar" in x.__name__ and notice())
+        )
     with contextlib.ExitStack() as stack:
         for watcher in watchers:
             stack.enter_context(watcher)
@@ -195,8 +197,9 @@ def _each_torch_operation(notice):
 
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-            notice(operation)
-            return operation(*arguments, **(keywords or {}))
+            result = operation(*arguments, **(keywords or {}))
+            notice(operation, result)
+            return result
 
     return Watcher()
 
@@ -205,8 +208,25 @@ def _each_torch_operation(notice):
 def torch_operations():
     """Gives a list that gets the name of each operation that would launch a kernel."""
     names = []
-    with _each_torch_operation(lambda x: x.is_view or names.append(x.__name__)):
+    with _each_torch_operation(lambda x, _: x.is_view or names.append(x.__name__)):
         yield names
+
+
+@contextlib.contextmanager
+def torch_results_held(shape):
+    """Gives a list that gets, after each operation, how many new tensors of a shape are alive."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    made, held = [], []
+
+    def notice(operation, result):
+        if not (operation.is_view or operation._schema.is_mutable):
+            fitting = (x for x in keras.tree.flatten(result) if getattr(x, "shape", None) == shape)
+            made.extend(StorageWeakRef(x.untyped_storage()) for x in fitting)
+        held.append(sum(not x.expired() for x in made))
+
+    with _each_torch_operation(notice):
+        yield held
 
 
 @contextlib.contextmanager

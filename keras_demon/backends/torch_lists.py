@@ -46,7 +46,7 @@ class ListTape:
         self._last_use = {place: call.result for call in on_arrays for place in call.arguments}
         for place in (0, *tape.outputs):
             self._last_use.pop(place, None)
-        self._on_lists = list(map(self._for_lists, on_arrays))
+        self._on_lists = [(self._for_lists(call), self._spent_by(call)) for call in on_arrays]
 
     def _is_plain(self, call: Call) -> bool:
         values = self._tape.values
@@ -81,14 +81,14 @@ class ListTape:
                     fused[call.result] = call._replace(name=name, arguments=arguments)
         return list(fused.values())
 
+    def _spent_by(self, call: Call) -> set[int]:
+        """The arrays that nothing reads after this call."""
+        arrays = self._arrays.intersection(call.arguments)
+        return {place for place in arrays if self._last_use.get(place) == call.result}
+
     def _for_lists(self, call: Call) -> Call:
         arrays, values, arguments = self._arrays, self._tape.values, call.arguments
-        spare = {
-            place
-            for place in arrays.intersection(arguments)
-            if self._last_use.get(place) == call.result
-            and values[place].dtype == values[call.result].dtype
-        }
+        spare = {x for x in self._spent_by(call) if values[x].dtype == values[call.result].dtype}
         if call.name in _COMMUTATIVE:
             arguments = sorted(arguments, key=lambda x: (x not in spare, x not in arrays))
         in_place = arguments[0] in spare
@@ -107,8 +107,11 @@ class ListTape:
         shared = self._tape.run(self._on_scalars, [None] * self._width + scalars)[self._width :]
         for batch in batches:
             values = batch + shared
-            for _, function, _, arguments, _, result in self._on_lists:
+            for (_, function, _, arguments, _, result), spent in self._on_lists:
                 values[result] = function(*[values[place] for place in arguments])
+                # Freed all at once, their memory would go back to the system after each batch.
+                for place in spent:
+                    values[place] = None
             states: list[Tensor] = []
             new: list[Tensor] = []
             for state, place in zip(batch[1:], self._tape.outputs, strict=True):

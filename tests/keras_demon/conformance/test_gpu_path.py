@@ -40,12 +40,16 @@ OPTIONS = {
 
 def with_options(test):
     """All options for one optimizer. Each other has one in CI, and the rest are slow."""
-    others = {True: pytest.mark.long("tensorflow", "jax"), False: pytest.mark.slow}
+
+    def marks(name, has_its_turn):
+        if name == "demon-adam":
+            return []
+        return pytest.mark.long("tensorflow", "jax") if has_its_turn else pytest.mark.slow
+
     cases = [
-        pytest.param(name, options, marks=[] if name == "demon-adam" else others[is_its_turn])
+        pytest.param(name, options, marks=marks(name, j == i % len(OPTIONS)))
         for i, name in enumerate(CLASS_NAMES)
         for j, options in enumerate(OPTIONS)
-        for is_its_turn in [j == i % len(OPTIONS)]
     ]
     return pytest.mark.parametrize(("name", "options"), cases)(test)
 
@@ -180,6 +184,21 @@ def test_torch_launches_no_more_operations_than_stock_keras(name):
     allowance += {"schedule-free-adamw": 60, "lazy-adam": 900}.get(name, 0)
     stock = keras.optimizers.Muon() if name.endswith("muon") else keras.optimizers.Adam()
     assert len(ours) <= len(operations(stock)) + allowance, ours
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize(
+    ("name", "copies"), [("demon-sgd", 0), ("demon-adam", 2), ("amsgrad", 2), ("qhadam", 2)]
+)
+def test_torch_frees_each_intermediate_result_once_it_is_spent(name, copies):
+    """Adam needs two at once, a root and a quotient."""
+    shapes = [(100, 100)]
+    weights, gradients = variables(arrays(0, shapes)), [ops.ones(*shapes)]
+    optimizer = keras_demon.get(name, total_steps=9)
+    optimizer.apply(gradients, weights)
+    with gpu_probes.torch_results_held(*shapes) as held:
+        optimizer.apply(gradients, weights)
+    assert max(held) == copies
 
 
 def on_device(index, values):

@@ -76,8 +76,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")
             item.add_marker("ci")
     wants_slow = bool({"slow", "ci"} & set(re.findall(r"\w+", config.option.markexpr)))
-    chosen = {i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))}
+    wanted = [i for i in items if runs_here(i) and (wants_slow or not i.get_closest_marker("slow"))]
     part, parts = map(int, config.getoption("part").split("/"))
-    chosen = set([item for item in items if item in chosen][part - 1 :: parts])
+    chosen = set(wanted[part - 1 :: parts])
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]

@@ -148,7 +148,12 @@ def soap(inner, s, g, t, progress, max_precondition_dim, precondition_frequency,
     if matrix is None:
         return inner(s, g, t, progress, **arguments)
     sides = [side for side in (0, 1) if matrix.shape[side] <= max_precondition_dim]
-    p, q = (s.get(f"basis{side}", np.eye(size)) for side, size in enumerate(matrix.shape))
+    refreshes = t > 1 and (t - 1) % precondition_frequency == 0
+
+    def bases():
+        return [s.get(f"basis{side}", np.eye(size)) for side, size in enumerate(matrix.shape)]
+
+    p, q = bases()
     change = zero = 0 * matrix
     if t > 1:
         s["m"] = p.T @ (s["m"] + zero) @ q
@@ -160,12 +165,12 @@ def soap(inner, s, g, t, progress, max_precondition_dim, precondition_frequency,
         gram = s[f"gram{side}"]
         if t == 1:
             s[f"basis{side}"] = np.linalg.eigh(gram)[1][:, ::-1]
-        elif (t - 1) % precondition_frequency == 0:
+        elif refreshes:
             order = np.argsort(-np.diag(old.T @ gram @ old))
             s["s"], s["top"] = (np.take(s[name], order, side) for name in ("s", "top"))
             s[f"basis{side}"] = np.linalg.qr(gram @ old[:, order])[0]
-    if t > 1 and (t - 1) % precondition_frequency == 0:
-        p, q = (s.get(f"basis{side}", np.eye(size)) for side, size in enumerate(matrix.shape))
+    if refreshes:
+        p, q = bases()
         beta = arguments.get("beta_1", 0.9)
         if inner is adam:
             steady = 1 - beta ** (t - 1)

@@ -1,7 +1,8 @@
 """Small training tasks on real data. Defaults are chosen on `FOR_DEFAULTS`, never on `REPORTED`."""
 
 import importlib.metadata
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,11 +34,13 @@ class Task(NamedTuple):
     def validation(self) -> tuple[np.ndarray, np.ndarray]:
         return self.x[-self.held_out :], self.y[-self.held_out :]
 
-    def batches(self, steps: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    def batches(self, steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """In parts of a full run, since a long run's would not fit in memory."""
         size, wanted = len(self.x) - self.held_out, steps * self.batch_size
         generator = np.random.default_rng(seed)
         rows = np.concatenate([generator.permutation(size) for _ in range(wanted // size + 1)])
-        return self.x[rows[:wanted]], self.y[rows[:wanted]]
+        for part in np.array_split(rows[:wanted], math.ceil(steps / self.steps)):
+            yield self.x[part], self.y[part]
 
     def model(self, optimizer: Any, **options: Any) -> keras.Model:
         model = self.network()

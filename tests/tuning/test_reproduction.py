@@ -111,6 +111,15 @@ def test_reproduce_tunes_what_is_not_printed_resumes_and_ends_in_the_table(
     assert len(rows) == 6
 
 
+@pytest.mark.usefixtures("small_paper")
+def test_reproduce_takes_only_the_optimizers_that_are_named(command, tmp_path):
+    run = ("reproduce", "mnist-vae", "--seeds", 1, "--out", tmp_path / "r", "--only")
+    refused = command(*run, "qhm")
+    assert refused.code == 2 and "is of qhm, only of adam, sgd" in refused.err
+    assert command(*run, "adam").code == 0
+    assert table.runs_of(tmp_path / "r").method.tolist() == ["Adam"]
+
+
 def test_only_a_reproduction_enters_the_results_page(tmp_path):
     results.write_search(tmp_path, "demon-mnist-vae", [])
     with pytest.raises(UsageError, match="not written by `keras-demon reproduce`"):

@@ -176,6 +176,9 @@ def run_reproduce(
     printed: Annotated[
         bool, Option("--printed", help="Only the results whose settings the paper prints.")
     ] = False,
+    only: Annotated[
+        list[str] | None, Option(metavar="OPTIMIZER", help="Only this optimizer's results.")
+    ] = None,
     also: Annotated[
         list[str] | None, Option(metavar="OPTIMIZER", help="Run it too, at its defaults.")
     ] = None,
@@ -192,6 +195,7 @@ def run_reproduce(
         epochs=epochs,
         seeds=seeds,
         printed_only=printed,
+        only=only or (),
         also=also or (),
         data_dir=data_dir,
     )

@@ -22,12 +22,13 @@ _OURS = "not in the paper"
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`also` are optimizers to run beside the paper's, at their defaults."""
+    """`only` picks among the paper's optimizers. `also` adds others, at their defaults."""
 
     problem: str | None = None
     epochs: int | None = None
     seeds: int = cells.SEEDS
     printed_only: bool = False
+    only: Sequence[str] = ()
     also: Sequence[str] = ()
     data_dir: Path | None = None
 
@@ -67,6 +68,13 @@ def _choose(options: Options) -> list[Cell]:
         for cell in chosen
         if options.epochs in (None, cell.epochs) and (cell.is_printed or not options.printed_only)
     ]
+    published = sorted({cell.method.optimizer for cell in chosen})
+    only = [settings.check("optimizer", name) for name in options.only]
+    if absent := [name for name in only if name not in published]:
+        raise UsageError(
+            f"None of these results is of {absent[0]}, only of {', '.join(published)}."
+        )
+    chosen = [cell for cell in chosen if cell.method.optimizer in (only or published)]
     methods = [Method(settings.check("optimizer", name)) for name in options.also]
     columns = dict.fromkeys((cell.problem, cell.epochs) for cell in chosen)
     ours = (Cell(*x, method, 0, None, _OURS, (), True, "") for x in columns for method in methods)

@@ -123,10 +123,13 @@ class ListTape:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """As if all at once: one target may be another's source."""
-    pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
-    if pairs:
-        changing = {id(target) for target, _ in pairs}
-        _copy([x for x, _ in pairs], [x.clone() if id(x) in changing else x for _, x in pairs])
+    changing = set(map(id, targets))
+    if not changing.isdisjoint(map(id, sources)):
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
+        targets = [target for target, _ in pairs]
+        sources = [x.clone() if id(x) in changing else x for _, x in pairs]
+    if targets:
+        _copy(targets, sources)
 
 
 def _all_at_once(name: str, in_place: bool) -> Callable[..., list[Tensor]]:

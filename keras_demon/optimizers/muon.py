@@ -162,7 +162,7 @@ class DemonMuon(MatrixOptimizer, DemonAdam):
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: Any = 3e-4,
         beta_1: float = 0.9,
         beta_2: Any = 0.99,
         epsilon: Any = 1e-8,

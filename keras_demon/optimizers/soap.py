@@ -199,7 +199,7 @@ class DemonSOAP(_Soap, DemonAdam):
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: Any = 3e-4,
         beta_1: float = 0.9,
         beta_2: Any = 0.95,
         epsilon: Any = 1e-8,

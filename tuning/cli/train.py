@@ -104,6 +104,8 @@ def _check_folder(out: Path, request: dict[str, Any]) -> dict[str, str]:
     if (out / results.REQUEST).exists():
         document = results.read_document(out / results.REQUEST)
         earlier = document["request"]
+        if earlier.get("optimizer") in settings.NAMED_RATES:
+            earlier.setdefault("learning_rate", settings.UNNAMED_RATE)
         keys = [key for key in earlier | request if key != "data" or key in request]
         changes = [
             f"{key} was {results.show(earlier.get(key)) or 'unset'}, "

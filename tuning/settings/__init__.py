@@ -25,6 +25,9 @@ ARGUMENTS = Path(__file__).with_name("arguments.json")
 # Each optimizer's own keys, with their defaults.
 OPTIMIZERS: dict[str, dict[str, Any]] = json.loads(ARGUMENTS.read_text(encoding="utf-8"))
 _DEFAULTS = {key: value for own in OPTIMIZERS.values() for key, value in own.items()}
+# A stored run of these that names no rate had 1e-3, so today's default is written into settings.
+NAMED_RATES = {"demon-soap": 3e-4, "demon-muon": 3e-4}
+UNNAMED_RATE = 1e-3
 ALIASES = {"beta_1": "momentum", "final_beta_1": "final_momentum"}
 
 # Each schedule's options. `plateau` is a callback, and `every_epochs` is `every` in epochs.
@@ -171,6 +174,8 @@ def resolve(given: Settings) -> tuple[Settings, dict[str, str]]:
         **paper.best(given["problem"], optimizer, given.get("epochs", problem.epochs[0])),
         **{key: (value, "given") for key, value in given.items()},
     }
+    if optimizer in NAMED_RATES:
+        found.setdefault("learning_rate", (NAMED_RATES[optimizer], "the library's default"))
     if found.get("l2", [False])[0]:  # As the problem has it.
         del found["l2"]
     keys = [key for key in allowed if key in found]

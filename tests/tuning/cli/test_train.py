@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import keras_demon
 import model_zoo
-from tuning import results
+from tuning import results, settings
 
 SGDM = ("--optimizer", "demon-sgd", "--learning-rate", 0.05)
 DATA = Path(os.environ.get("KERAS_DEMON_DATA", Path(__file__).parents[4] / "shared" / "data"))
@@ -72,6 +73,28 @@ def test_a_killed_run_resumes_to_the_unbroken_result(command, spawn, toy, tmp_pa
     assert "epoch 6/12" not in resumed
     assert_same_curves(result(tmp_path / "killed"), result(tmp_path / "unbroken"))
     assert len(set(result(tmp_path / "killed")["curves"]["learning_rate"])) > 1
+
+
+@pytest.mark.parametrize("name", settings.NAMED_RATES)
+def test_a_named_rate_is_the_librarys_default(name):
+    chosen, _ = settings.resolve({"problem": "mnist-vae", "optimizer": name})
+    assert chosen["learning_rate"] == pytest.approx(
+        keras_demon.get(name).get_config()["learning_rate"]
+    )
+
+
+def test_a_stored_run_that_names_no_rate_goes_on_at_its_own(command, interrupt, toy, tmp_path):
+    run = ("train", toy.plain, "--optimizer", "demon-muon", "--epochs", 4, "--out")
+    command(*run, tmp_path / "unbroken", "--learning-rate", 1e-3)
+    interrupt(2)
+    command(*run, tmp_path / "old", "--learning-rate", 1e-3)
+    request = tmp_path / "old" / "run.json"
+    stored = json.loads(request.read_text())
+    del stored["request"]["learning_rate"]
+    request.write_text(json.dumps(stored))
+    assert "learning_rate was 0.001, is now 0.0003" in command(*run, tmp_path / "old").err
+    assert "epoch 2/4" not in command(*run, tmp_path / "old", "--learning-rate", 1e-3).out
+    assert_same_curves(result(tmp_path / "old"), result(tmp_path / "unbroken"))
 
 
 def test_divergence_is_a_result(command, toy, tmp_path):

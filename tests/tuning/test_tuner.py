@@ -283,3 +283,18 @@ def test_a_killed_search_resumes_as_chief_and_worker(
         (rate, learning_rate) for rate in (None, 0.1, 0.4) for learning_rate in (0.01, 0.1)
     }
     assert math.isfinite(tuner.get_best_models()[0].evaluate(script["X"], script["Y"], verbose=0))
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("demon-adam", [1e-5, 3e-5, 1e-4, 3e-4, 1e-3]),
+        ("demon-soap", [1e-4, 3e-4, 1e-3, 3e-3, 1e-2]),
+        ("demon-muon", [1e-4, 3e-4, 1e-3, 3e-3, 1e-2]),
+        ("soap", [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]),
+    ],
+)
+def test_the_rates_that_a_space_declares(name, rates):
+    hp = keras_tuner.HyperParameters()
+    tuning.demon_space(hp, name)
+    assert hp.space[0].values == rates

@@ -7,6 +7,7 @@ import keras_tuner
 
 import keras_demon
 from keras_demon.optimizers.demon import DemonOptimizer
+from keras_demon.optimizers.matrix import MatrixOptimizer
 from tuning.engine import rates
 from tuning.errors import UsageError, unknown
 from tuning.oracles.climb import Ladder
@@ -27,7 +28,8 @@ def demon_space(
 
     Args:
         optimizer: Its name, as for `keras_demon.get`.
-        learning_rate: The values to try. By default five around its own, in steps of about 3.
+        learning_rate: The values to try. By default five around its own, in steps of about 3;
+            for Demon SOAP and Demon Muon, around 1e-3.
         momentum: The starting momenta to try (`beta_1` for Adam). Demon's are 0.9, 0.95 and 0.97.
         delay: The shares of the run to wait before Demon's decay; the paper tries 0, 0.5 and 0.75.
         **arguments: For the optimizer, such as `weight_decay`.
@@ -43,7 +45,9 @@ def demon_space(
     is_demon = issubclass(kind, DemonOptimizer)
     if learning_rate is None:
         ladder = Ladder([rates.peak(keras_demon.get(optimizer))])
-        learning_rate = [ladder.rate(rung) for rung in range(-2, 3)]
+        # Their default has to be safe untuned, and their best rate is more often above it.
+        middle = int(is_demon and issubclass(kind, MatrixOptimizer))
+        learning_rate = [ladder.rate(middle + rung) for rung in range(-2, 3)]
     arguments["learning_rate"] = choose("learning_rate", learning_rate)
     if momentum is not None or is_demon:
         given = (0.9, 0.95, 0.97) if momentum is None else momentum

@@ -81,8 +81,9 @@ class Trainer:
         key = f"{method}; rate {rate}; {steps} steps; seed {seed}"
         if key not in self._scores:
             model, task = self._model(make(rate, steps), seed), self.task
-            for x, y in task.batches(steps, seed):
-                model.fit(x, y, task.batch_size, shuffle=False, verbose=0)
+            # A full run's examples at a time, since a long run's would not fit in memory.
+            for rows in np.array_split(task.rows(steps, seed), math.ceil(steps / task.steps)):
+                model.fit(task.x[rows], task.y[rows], task.batch_size, shuffle=False, verbose=0)
             loss = model.evaluate(*task.validation, batch_size=500, verbose=0)
             self._scores[key] = loss if math.isfinite(loss) else math.inf
             with self._file.open("a") as file:
@@ -171,7 +172,7 @@ def table(data_dir: DataDir = None, out: Path = Path("runs/steps")) -> None:
 def _costs(task: tasks.Task) -> dict[str, tuple[float, float]]:
     """Seconds that `fit` takes to start, and for each step after that."""
     steps = max(task.steps // 400, 1) * 40
-    ((x, y),) = task.batches(steps, 0)
+    x, y = task.batches(steps, 0)
     models = {method: task.model(make(1e-3, 10**6)) for method, make in METHODS.items()}
     task.model("adam").fit(x, y, task.batch_size, verbose=0)  # Libraries load on first use.
     fits = {

@@ -1,8 +1,7 @@
 """Small training tasks on real data. Defaults are chosen on `FOR_DEFAULTS`, never on `REPORTED`."""
 
 import importlib.metadata
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,13 +33,15 @@ class Task(NamedTuple):
     def validation(self) -> tuple[np.ndarray, np.ndarray]:
         return self.x[-self.held_out :], self.y[-self.held_out :]
 
-    def batches(self, steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """In parts of a full run, since a long run's would not fit in memory."""
+    def rows(self, steps: int, seed: int) -> np.ndarray:
         size, wanted = len(self.x) - self.held_out, steps * self.batch_size
         generator = np.random.default_rng(seed)
         rows = np.concatenate([generator.permutation(size) for _ in range(wanted // size + 1)])
-        for part in np.array_split(rows[:wanted], math.ceil(steps / self.steps)):
-            yield self.x[part], self.y[part]
+        return rows[:wanted]
+
+    def batches(self, steps: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.rows(steps, seed)
+        return self.x[rows], self.y[rows]
 
     def model(self, optimizer: Any, **options: Any) -> keras.Model:
         model = self.network()

@@ -46,7 +46,7 @@ class Search:
     def __init__(self, name: str, data_dir: Path | None, seed: int, folder: str) -> None:
         self.task, self.seed, self.folder = tasks.REPORTED[name](data_dir), seed, folder
         self.steps = self.task.steps // 2 // EPOCHS  # In an epoch.
-        ((x, y),) = self.task.batches(self.steps * EPOCHS, seed)
+        x, y = self.task.batches(self.steps * EPOCHS, seed)
         self.fit = {"x": x, "y": y, "batch_size": self.task.batch_size, "verbose": 0}
         self.fit |= {"epochs": EPOCHS, "steps_per_epoch": self.steps, "validation_batch_size": 500}
         self.fit["validation_data"] = tuple(x[: len(x) // 2] for x in self.task.validation)
